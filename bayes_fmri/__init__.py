@@ -1,0 +1,5 @@
+"""Hierarchical Bayesian models and transient-connectivity mining for multi-subject fMRI."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

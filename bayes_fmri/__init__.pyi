@@ -1,0 +1,15 @@
+from . import data as data
+from . import evaluation as evaluation
+from . import inference as inference
+from . import io as io
+from . import mining as mining
+from . import models as models
+from . import plotting as plotting
+from .data import Graph as Graph
+from .data import Scans as Scans
+from .evaluation import cross_validate as cross_validate
+from .evaluation import learning_curve as learning_curve
+from .inference import compare_map_mcmc as compare_map_mcmc
+from .io import load as load
+from .io import read_scans as read_scans
+from .io import read_trials as read_trials

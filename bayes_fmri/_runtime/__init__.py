@@ -1,0 +1,1 @@
+"""Threads, compiled kernels, progress bars and the estimator base."""

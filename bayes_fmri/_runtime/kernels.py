@@ -1,0 +1,63 @@
+"""Compiling numba kernels and running them on threads.
+
+Kernels release the GIL and run on a short-lived pool. numba's own ``parallel=True`` is avoided:
+its OpenMP layer breaks forked workers and its fallback layer aborts under joblib threads.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import joblib
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Lets loops vectorise while NaN and infinity keep their meaning.
+REORDER = {"reassoc", "contract", "arcp", "nsz"}
+
+
+def kernel(**options: Any) -> Callable[[Function], Function]:
+    """Return a decorator that compiles a GIL-free function, cached on disk where possible."""
+
+    def decorate(function: Function) -> Function:
+        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        # A read-only install with no writable home has nowhere to cache: compile per process.
+        with suppress(RuntimeError):
+            compiled.enable_caching()
+        return cast(Function, compiled)
+
+    return decorate
+
+
+def thread_count(n_jobs: int | None) -> int:
+    """Resolve ``n_jobs``: ``None`` and -1 mean every usable core, -2 all but one."""
+    if n_jobs == 0:
+        raise ValueError("n_jobs=0 asks for no threads; use None for every core.")
+    if n_jobs is not None and n_jobs > 0:
+        return n_jobs
+    return max(1, int(joblib.cpu_count()) + 1 + (n_jobs or -1))
+
+
+def map_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int | None = None
+) -> list[Result]:
+    """Apply ``function`` to ``items`` on threads, in order. Ctrl-C drops the items not started."""
+    items = list(items)
+    workers = min(thread_count(n_jobs), len(items)) if len(items) > 1 else 1
+    if workers == 1:
+        return [function(item) for item in items]
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def blocks(length: int, size: int) -> list[slice]:
+    """Cut ``range(length)`` into consecutive slices of at most ``size``."""
+    size = max(1, size)
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]

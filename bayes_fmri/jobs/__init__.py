@@ -1,0 +1,1 @@
+"""What the command line runs: the demo and the batch jobs."""

@@ -1,0 +1,12 @@
+from .brain import plot_posterior_map as plot_posterior_map
+from .comparison import plot_map_vs_mcmc as plot_map_vs_mcmc
+from .connectivity import plot_group_correlation as plot_group_correlation
+from .connectivity import plot_groups_on_brain as plot_groups_on_brain
+from .connectivity import plot_interval_raster as plot_interval_raster
+from .connectivity import plot_intervals as plot_intervals
+from .connectivity import plot_overlap as plot_overlap
+from .curves import plot_learning_curve as plot_learning_curve
+from .factors import plot_factor_sharing as plot_factor_sharing
+from .hierarchy import plot_shrinkage as plot_shrinkage
+from .hierarchy import plot_variance_shares as plot_variance_shares
+from .mixture import plot_coclustering as plot_coclustering
