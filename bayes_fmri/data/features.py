@@ -1,0 +1,69 @@
+"""Checking the examples x features input of an estimator, and naming its features."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import validate_data
+
+from bayes_fmri._runtime.arrays import Array
+
+
+def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
+    """Return ``X`` as a float32 or float64 array, without a copy where it is one already.
+
+    With ``reset`` the estimator learns the number, names and image space of the features;
+    otherwise ``X`` must have the same. NaN and infinity pass: callers meet them in their own pass
+    over the data, and call ``refuse_infinity``.
+    """
+    space = X.attrs.get("space") if isinstance(X, pd.DataFrame) else None
+    if reset:
+        estimator.space_ = space
+    elif space is not None and estimator.space_ is not None and space != estimator.space_:
+        raise ValueError(
+            "X was read with another mask, affine or preprocessing than the data that the model "
+            "was fitted on, so its features do not line up. Read it with the model's own settings."
+        )
+    if isinstance(X, np.ma.MaskedArray):
+        X = X.astype(float).filled(np.nan)
+    small_integers = isinstance(X, np.ndarray) and X.dtype.kind in "iub" and X.itemsize <= 2
+    dtype = np.float32 if small_integers else [np.float64, np.float32]
+    return np.asarray(
+        validate_data(estimator, X, reset=reset, dtype=dtype, ensure_all_finite=False)
+    )
+
+
+def refuse_infinity(values: Array) -> None:
+    """Raise if ``values`` holds an infinity. Call it once a result has come out non-finite."""
+    for row, example in enumerate(values):
+        if np.isinf(example).any():
+            raise ValueError(
+                f"The input contains infinity, first in row {row}, feature "
+                f"{np.isinf(example).argmax()}. Replace it, with NaN if the value is missing."
+            )
+
+
+def feature_names(estimator: Any) -> Array:
+    """The fitted feature names, or the column numbers."""
+    names = getattr(estimator, "feature_names_in_", None)
+    return np.arange(estimator.n_features_in_) if names is None else np.asarray(names)
+
+
+def select_features(names: Array, features: Any) -> Array:
+    """Column numbers for ``features``: ``None``, a slice, a mask, numbers or names."""
+    positions = np.arange(len(names))
+    if features is None or isinstance(features, slice):
+        return positions[features or slice(None)]
+    wanted = np.atleast_1d(np.asarray(features))
+    if wanted.dtype.kind in "USO":
+        chosen = np.asarray(pd.Index(names).get_indexer(wanted))
+        if (chosen < 0).any():
+            raise ValueError(f"features has unknown names: {wanted[chosen < 0][:5].tolist()}.")
+    else:
+        try:
+            chosen = positions[wanted] if wanted.size else positions[:0]
+        except IndexError as error:
+            raise ValueError(f"features does not fit the {len(names)} features: {error}") from None
+    if not 0 < len(chosen) == len(np.unique(chosen)):
+        raise ValueError("features must name at least one feature, and each only once.")
+    return chosen
