@@ -205,7 +205,7 @@ class _Grid:
         return np.asarray(maps[:, self.inside])
 
     def deviations(self, count: int, n_conditions: int, offset_sd: float, sd: float) -> Array:
-        """Draw an offset per domain plus a deviation per condition (count x conditions x voxels)."""
+        """Draw each domain's offset plus its deviations (count x conditions x voxels)."""
         scales = np.array([offset_sd] + [sd] * n_conditions)[:, None]
         maps = np.stack(
             [scales * self.fields(len(scales), _DEVIATION_FWHM_MM) for _ in range(count)]

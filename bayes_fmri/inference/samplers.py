@@ -160,7 +160,7 @@ def _run_numpyro(
     if _process.inherited_jax:
         raise RuntimeError(
             "sampler='numpyro' would hang here: this process was forked from one that had "
-            "already started JAX. Use sampler='nutpie', or start the workers with 'spawn' or joblib."
+            "already started JAX. Use sampler='nutpie', or workers started by 'spawn' or joblib."
         )
     import jax
     from pymc.sampling.jax import sample_jax_nuts

@@ -1,0 +1,5 @@
+"""Leak-free evaluation of any estimator, and feature transformers to use inside it."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,279 @@
+"""Fitting any estimator on some rows and testing it on others, beside its baselines."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import config_context
+from sklearn.base import clone
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from bayes_fmri import models
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.estimator import Estimator
+from bayes_fmri.data.scans import Scans
+from bayes_fmri.evaluation.examples import Examples, require_columns, settings
+from bayes_fmri.evaluation.splits import splits_by_group, unit_codes
+
+Baselines: TypeAlias = str | Iterable[str] | Mapping[str, Any] | None
+Prediction: TypeAlias = dict[str, Array]
+
+MODEL = "model"
+_OWN, _POOLED = "individual", "pooled"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Features, the transformers to fit on each training set, and the estimators they feed."""
+
+    X: Any
+    steps: list[Any]
+    finals: dict[str, Any]
+
+    def fit(self, examples: Examples, rows: Array) -> "FittedDecoder":
+        """Fit copies of the steps and the estimators on ``rows``."""
+        steps = [clone(step) for step in self.steps]
+        X = _take(self.X, rows)
+        for step in steps:
+            X = step.fit_transform(_for(step, X, examples, rows), _targets(X, examples, rows))
+        finals = {name: _fit(final, X, examples, rows) for name, final in self.finals.items()}
+        return FittedDecoder(self.X, steps, finals, rows)
+
+
+@dataclass(frozen=True)
+class FittedDecoder:
+    """A ``Decoder`` after fitting."""
+
+    X: Any
+    steps: list[Any]
+    finals: dict[str, Any]
+    rows: Array
+
+    def updated(self, examples: Examples, rows: Array) -> Self:
+        """Add a new subject's ``rows`` to copies of the estimators, keeping the steps."""
+        X, every = self._features(examples, rows), np.union1d(self.rows, rows)
+        finals = {}
+        for name, final in self.finals.items():
+            if isinstance(final, _PerSubject):
+                finals[name] = _fit(final, X, examples, rows)
+            elif hasattr(final, "partial_fit"):
+                batch = _for(final, X, examples, rows), _targets(X, examples, rows)
+                finals[name] = deepcopy(final).partial_fit(*batch)
+            else:
+                finals[name] = _fit(final, self._features(examples, every), examples, every)
+        return replace(self, finals=finals, rows=every)
+
+    def predict(self, examples: Examples, rows: Array) -> dict[str, Prediction]:
+        """Test each estimator on ``rows``."""
+        X = self._features(examples, rows)
+        return {name: _predict(final, X, examples, rows) for name, final in self.finals.items()}
+
+    def _features(self, examples: Examples, rows: Array) -> Any:
+        X = _take(self.X, rows)
+        for step in self.steps:
+            X = step.transform(_for(step, X, examples, rows))
+        return X
+
+
+@dataclass(frozen=True)
+class _PerSubject:
+    """One estimator per subject, fitted when that subject is tested, on that subject's rows."""
+
+    estimator: Any
+    X: Any = None
+    rows: Array | None = None
+
+
+def make_decoders(
+    estimator: Any, X: Any, examples: Examples, baselines: Baselines
+) -> list[Decoder]:
+    """Prepare the estimator, then its baselines: named ones share its transformers."""
+    if isinstance(baselines, str):
+        baselines = [baselines]
+    if not isinstance(baselines, Mapping):
+        baselines = {name: name for name in baselines or ()}
+    if MODEL in baselines:
+        raise ValueError(f"{MODEL!r} names the estimator under test; rename that baseline.")
+    decoders = [_decoder(MODEL, estimator, X, examples)]
+    for name, baseline in baselines.items():
+        if isinstance(baseline, str):
+            decoders[0].finals[name] = _named_baseline(baseline, X, examples)
+        else:
+            decoders.append(_decoder(name, baseline, X, examples))
+    return decoders
+
+
+def confounds_decoder(names: list[str], examples: Examples) -> Decoder:
+    """Make a linear model that sees only the named labels, such as site and head motion."""
+    table = require_columns(examples.labels, names)
+    table = table.astype({name: "category" for name in names if name in examples.site_columns})
+    linear = RidgeCV() if examples.classes is None else LogisticRegression()
+    steps = [SimpleImputer(keep_empty_features=True), StandardScaler()]
+    return Decoder(pd.get_dummies(table).to_numpy(float), steps, {"confounds": linear})
+
+
+def _decoder(name: str, estimator: Any, X: Any, examples: Examples) -> Decoder:
+    estimator = clone(estimator)
+    if examples.effects.types:
+        formula = " + ".join("/".join(columns) for columns in examples.effects.types)
+        unset = [key for key, value in settings(estimator, "effects").items() if value is None]
+        estimator.set_params(**dict.fromkeys(unset, formula))
+    *steps, final = _flatten(estimator)
+    rows = np.arange(len(examples.y))
+    # What treats each row on its own cannot leak, so it runs once and not in every fold.
+    while steps and getattr(steps[0], "row_wise", False):
+        step = steps.pop(0)
+        X = step.fit_transform(_for(step, X, examples, rows))
+    if isinstance(X, pd.DataFrame) and X.dtypes.nunique() == 1 and X.dtypes.iloc[0].kind == "f":
+        X = pd.DataFrame(np.ascontiguousarray(X), X.index, X.columns, copy=False)
+    elif isinstance(X, list) and np.ndim(X[0]) == 1:
+        X = np.asarray(X)
+    return Decoder(X.tocsr() if sparse.issparse(X) else X, steps, {name: final})
+
+
+def _flatten(estimator: Any) -> list[Any]:
+    if type(estimator) is not Pipeline:
+        return [] if estimator in (None, "passthrough") else [estimator]
+    return [part for _, step in estimator.steps for part in _flatten(step)]
+
+
+def _named_baseline(name: str, X: Any, examples: Examples) -> Any:
+    if name not in (_OWN, _POOLED):
+        raise ValueError(
+            f"Unknown baseline {name!r}: use {_OWN!r}, {_POOLED!r} or a dict of named estimators."
+        )
+    if name == _POOLED and isinstance(X, Mapping):
+        raise ValueError("Subjects with their own voxels cannot be pooled; drop that baseline.")
+    if examples.classes is None:
+        ridge = RidgeCV(alphas=np.logspace(-1, 6, 8))
+        estimator = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), ridge)
+    else:
+        estimator = models.HierarchicalGNB(method=name)
+    return _PerSubject(estimator) if name == _OWN else estimator
+
+
+def _fit(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
+    if isinstance(final, _PerSubject):
+        return replace(final, X=X, rows=rows)
+    options = {}
+    if splits_by_group(getattr(final, "cv", None)):
+        # A search's own folds keep whole runs if the label varies within subjects.
+        by_subject = examples.runs is None or examples.is_constant_within(examples.subjects)
+        options["groups"] = unit_codes(examples, "subject" if by_subject else "run")[rows]
+    with _keeping_index(final):
+        return clone(final).fit(
+            _for(final, X, examples, rows), _targets(X, examples, rows), **options
+        )
+
+
+def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
+    """Return ``predicted`` and, where the estimator gives them, probabilities and a score."""
+    if isinstance(final, _PerSubject):
+        return _predict_per_subject(final, X, examples, rows)
+    X = _for(final, X, examples, rows)
+
+    def call(method: str) -> Array:
+        with _keeping_index(final):
+            found = getattr(final, method)(X)
+        return (
+            np.concatenate([found[key] for key in X])
+            if isinstance(X, Mapping)
+            else np.asarray(found)
+        )
+
+    if examples.classes is None:
+        return {"predicted": call("predict").astype(float).reshape(len(rows))}
+    classes, binary = examples.classes, len(examples.classes) == 2
+    if not hasattr(final, "predict_proba"):
+        prediction = {"predicted": np.searchsorted(classes, call("predict"))}
+        if binary and hasattr(final, "decision_function"):
+            prediction["score"] = call("decision_function").reshape(len(rows))
+        return prediction
+    probabilities = np.zeros((len(rows), len(classes)))
+    probabilities[:, np.searchsorted(classes, final.classes_)] = call("predict_proba")
+    if isinstance(final, Estimator):
+        predicted = probabilities.argmax(axis=1)
+    else:  # Other classifiers may apply a threshold of their own.
+        predicted = np.searchsorted(classes, call("predict"))
+    each = np.arange(len(rows))
+    return {
+        "predicted": predicted,
+        "p_truth": probabilities[each, examples.targets[rows]],
+        "p_predicted": probabilities[each, predicted],
+    } | ({"score": probabilities[:, 1]} if binary else {})
+
+
+def _predict_per_subject(own: _PerSubject, X: Any, examples: Examples, rows: Array) -> Prediction:
+    assert own.rows is not None
+    prediction: Prediction = {}
+    for subject in np.unique(examples.subjects[rows]):
+        train = np.flatnonzero(examples.subjects[own.rows] == subject)
+        test = np.flatnonzero(examples.subjects[rows] == subject)
+        if len(np.unique(examples.targets[own.rows[train]])) > 1:
+            fitted = _fit(own.estimator, _one_subject(own.X, train), examples, own.rows[train])
+        else:  # With nothing of the subject's to learn from, guess.
+            guess = DummyRegressor() if examples.classes is None else DummyClassifier()
+            y = examples.y[own.rows] if examples.classes is None else examples.classes
+            fitted = guess.fit(np.zeros((len(y), 1)), y)
+        for name, values in _predict(fitted, _one_subject(X, test), examples, rows[test]).items():
+            prediction.setdefault(name, np.empty(len(rows), values.dtype))[test] = values
+    return prediction
+
+
+def _one_subject(X: Any, rows: Array) -> Any:
+    taken = _take(X, rows)
+    return next(iter(taken.values())) if isinstance(taken, Mapping) else taken
+
+
+def _take(X: Any, rows: Array) -> Any:
+    """Select ascending ``rows``; those of a mapping count through its values in order."""
+    if isinstance(X, Mapping):
+        ends = np.cumsum([len(values) for values in X.values()])
+        parts = np.split(rows, np.searchsorted(rows, ends[:-1]))
+        return {
+            key: _take(values, part - end + len(values))
+            for (key, values), part, end in zip(X.items(), parts, ends, strict=True)
+            if len(part)
+        }
+    if isinstance(X, pd.DataFrame):
+        values = X.to_numpy()
+        if values.flags.c_contiguous and values.dtype.kind == "f":  # iloc would transpose it.
+            return pd.DataFrame(values[rows], X.index[rows], X.columns, copy=False)
+        return X.iloc[rows]
+    return [X[row] for row in rows] if isinstance(X, list | tuple) else X[rows]
+
+
+def _targets(X: Any, examples: Examples, rows: Array) -> Any:
+    if not isinstance(X, Mapping):
+        return examples.y[rows]
+    ends = np.cumsum([len(values) for values in X.values()])
+    return dict(zip(X, np.split(examples.y[rows], ends[:-1]), strict=True))
+
+
+def _for(estimator: Any, X: Any, examples: Examples, rows: Array) -> Any:
+    """Put the rows' labels in the index of ``X`` if the estimator may read domains there."""
+    if not _is_ours(estimator) or isinstance(X, Mapping | Scans | list) or sparse.issparse(X):
+        return X
+    if isinstance(X, pd.DataFrame):
+        return X.set_axis(examples.index[rows])
+    return pd.DataFrame(X, examples.index[rows], copy=False) if X.ndim == 2 else X
+
+
+def _is_ours(estimator: Any) -> bool:
+    return isinstance(estimator, Estimator) or any(
+        isinstance(part, Estimator) for part in estimator.get_params(deep=True).values()
+    )
+
+
+def _keeping_index(final: Any) -> Any:
+    """Stop scikit-learn's transformers inside a search from dropping the index."""
+    wraps_ours = not isinstance(final, Estimator) and _is_ours(final)
+    return config_context(transform_output="pandas" if wraps_ours else "default")

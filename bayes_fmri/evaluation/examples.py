@@ -1,0 +1,205 @@
+"""The rows under evaluation: their targets, and the subject, run and site of each."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import is_classifier
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import column_or_1d
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Effects, check_row_order, encode, label_columns, read_domains
+from bayes_fmri.data.scans import Scans
+
+_SITE_COLUMNS = ("study", "site")
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Everything about the rows except their features. Codes count from 0.
+
+    Attributes
+    ----------
+    y : ndarray of shape (rows,)
+    classes : ndarray or None
+        The sorted classes; None in regression.
+    targets : ndarray of shape (rows,)
+        Class codes, or ``y`` as floats.
+    labels : DataFrame
+        Whatever came with the rows: domains, runs, covariates.
+    index : Index
+        ``labels`` as the index in which domains reach an estimator.
+    effects : Effects
+    subject_columns, site_columns : tuple of str
+        The columns of ``labels`` that identify a person, and those that group people.
+    subjects : ndarray of shape (rows,)
+        With no subject columns, rows with runs are one person's, and otherwise one row each.
+    sites : ndarray of shape (rows,)
+    runs : ndarray of shape (rows,) or None
+        Numbered within each subject.
+    """
+
+    y: Array
+    classes: Array | None
+    targets: Array
+    labels: pd.DataFrame
+    index: pd.Index
+    effects: Effects
+    subject_columns: tuple[str, ...]
+    site_columns: tuple[str, ...]
+    subjects: Array
+    sites: Array
+    runs: Array | None
+
+    def codes(self, name: str) -> Array:
+        """Number the levels of a label column."""
+        if name in self.subject_columns[-1:] or name == "subject":
+            return self.subjects
+        return _codes(self.labels, [name])
+
+    def is_constant_within(self, units: Array) -> bool:
+        """Whether all rows of each unit share one target."""
+        _, first, inverse = np.unique(units, return_index=True, return_inverse=True)
+        return bool((self.targets == self.targets[first][inverse]).all())
+
+    def with_targets_from(self, rows: Array) -> Self:
+        """Give each row the target of another."""
+        return replace(self, y=self.y[rows], targets=self.targets[rows])
+
+
+def read_examples(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    domains: Any,
+    runs: Any,
+    effects: str | None,
+    confounds: Sequence[str] = (),
+) -> Examples:
+    """Validate and gather what ``cross_validate`` and ``learning_curve`` were given."""
+    if isinstance(X, Mapping):
+        carrier, y, runs = _stack_subjects(X, y, runs)
+    elif isinstance(X, Scans):
+        carrier = pd.DataFrame(index=as_index(X.metadata))
+    else:
+        carrier = X
+    n_rows = carrier.shape[0] if sparse.issparse(carrier) else len(carrier)
+    check_row_order(X, y, "y")
+    y = column_or_1d(pd.Series(y) if isinstance(y, list) else y)
+    if len(y) != n_rows:
+        raise ValueError(f"X has {n_rows} rows and y has {len(y)}: the lengths differ.")
+    classes, codes = encode(y, "values of y")
+    if is_classifier(estimator):
+        check_classification_targets(classes if y.dtype == object else y)
+    if len(classes) < 2:
+        raise ValueError(
+            f"y has only the value {classes.tolist()}, so there is nothing to predict."
+        )
+
+    ignored = ["run", *confounds]
+    for names in settings(estimator, "covariates").values():
+        ignored += [] if names is None else np.atleast_1d(names).tolist()
+    if isinstance(runs, str):
+        ignored.append(runs)
+    formula = effects or next(filter(None, settings(estimator, "effects").values()), None)
+    found = read_domains(carrier, domains, n_rows, formula, ignored)
+    columns = found.columns
+    if isinstance(runs, str):
+        columns["run"] = require_columns(pd.DataFrame(columns), [runs])[runs].to_numpy()
+    elif runs is not None:
+        check_row_order(X, runs, "runs")
+        columns["run"] = pd.Series(runs).to_numpy()
+        if len(runs) != n_rows:
+            raise ValueError(f"X has {n_rows} rows and runs has {len(runs)}: the lengths differ.")
+    labels = pd.DataFrame(columns, index=range(n_rows))
+
+    person = _subject_columns(found.effects, labels)
+    places = [name for name in (*_SITE_COLUMNS, *found.effects.columns) if name in labels]
+    places = [
+        name for name in dict.fromkeys(places) if name not in (*person[-1:], "run", "session")
+    ]
+    subjects = _codes(labels, person) if person or "run" in labels else np.arange(n_rows)
+    run_codes = None
+    if "run" in labels:
+        parts = [name for name in (*places, "session", "run") if name in labels]
+        ranks = pd.Series(_codes(labels, parts)).groupby(subjects).rank("dense")
+        run_codes = ranks.to_numpy(int) - 1
+    return Examples(
+        y=y,
+        classes=classes if is_classifier(estimator) else None,
+        targets=codes if is_classifier(estimator) else y.astype(float),
+        labels=labels,
+        index=as_index(labels),
+        effects=found.effects,
+        subject_columns=person,
+        site_columns=tuple(places),
+        subjects=subjects,
+        sites=_codes(labels, places),
+        runs=run_codes,
+    )
+
+
+def settings(estimator: Any, name: str) -> dict[str, Any]:
+    """Find the parameters called ``name`` at any depth of an estimator."""
+    parameters = estimator.get_params(deep=True)
+    return {key: value for key, value in parameters.items() if key.split("__")[-1] == name}
+
+
+def require_columns(labels: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
+    """Select label columns, saying where they come from if one is missing."""
+    names = list(names)
+    if unknown := [name for name in names if name not in labels]:
+        raise ValueError(
+            f"{unknown[0]!r} is not among the examples' labels {[*labels]}. Labels are the levels "
+            "of X's index, the metadata of Scans, and the columns of domains=."
+        )
+    return labels[names]
+
+
+def as_index(labels: pd.DataFrame) -> pd.Index:
+    """Turn a table's columns into index levels."""
+    return pd.MultiIndex.from_frame(labels) if labels.shape[1] else pd.RangeIndex(len(labels))
+
+
+def combine(*codes: Array) -> Array:
+    """Number the distinct combinations of several codes, in their sorted order."""
+    combined = np.zeros(len(codes[0]), np.intp)
+    for part in codes:
+        combined = np.unique(combined * (part.max() + 1) + part, return_inverse=True)[1]
+    return combined
+
+
+def _codes(labels: pd.DataFrame, names: Iterable[str]) -> Array:
+    columns = require_columns(labels, names).items()
+    parts = [encode(column.to_numpy(), f"{name!r} labels")[1] for name, column in columns]
+    return combine(np.zeros(len(labels), np.intp), *parts)
+
+
+def _subject_columns(effects: Effects, labels: pd.DataFrame) -> tuple[str, ...]:
+    named = [columns for columns in effects.types if columns[-1] == "subject"]
+    if named or "subject" in labels:
+        return named[0] if named else ("subject",)
+    others = [columns for columns in effects.types if columns[-1] not in _SITE_COLUMNS]
+    return max(others, key=lambda columns: _codes(labels, columns).max(), default=())
+
+
+def _stack_subjects(X: Mapping[Any, Any], y: Any, runs: Any) -> tuple[pd.DataFrame, Any, Any]:
+    """Line up the rows of subjects who each have their own voxels."""
+
+    def stack(values: Any, what: str) -> Array:
+        if not isinstance(values, Mapping) or set(values) != set(X):
+            raise ValueError(f"X maps subjects to arrays, so {what} must map the same subjects.")
+        if uneven := [key for key in X if len(values[key]) != len(X[key])]:
+            raise ValueError(f"X and {what} of subject {uneven[0]!r}: the lengths differ.")
+        return np.concatenate([np.asarray(values[key]) for key in X])
+
+    tables = [
+        pd.DataFrame(label_columns(rows, None, len(rows)) | {"subject": [key] * len(rows)})
+        for key, rows in X.items()
+    ]
+    carrier = pd.DataFrame(index=as_index(pd.concat(tables)))
+    return carrier, stack(y, "y"), stack(runs, "runs") if isinstance(runs, Mapping) else runs

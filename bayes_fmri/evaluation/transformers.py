@@ -1,0 +1,309 @@
+"""The feature selection and normalisations of Rustandi (2007), as scikit-learn transformers.
+
+A DataFrame comes out as a DataFrame with the same index, because domains travel there.
+NaN marks a missing value throughout.
+"""
+
+from abc import ABC, abstractmethod
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import sparse
+from sklearn.base import TransformerMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.estimator import Estimator
+from bayes_fmri._runtime.kernels import blocks, map_threads
+
+_FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+_BLOCK_VALUES = 2**18
+
+
+class _Transformer(TransformerMixin, Estimator, ABC):  # type: ignore[misc]
+    """Validates the input and carries its labels over."""
+
+    #: Whether a row's output depends on that row alone, so that evaluation may transform once.
+    row_wise = True
+
+    @abstractmethod
+    def _apply(self, values: Array) -> Array:
+        """Transform validated values."""
+
+    @abstractmethod
+    def _rename(self, columns: pd.Index) -> pd.Index:
+        """Name the output columns, given the input's."""
+
+    def transform(self, X: ArrayLike) -> Any:
+        """Transform ``X`` (examples x features); a DataFrame keeps its index."""
+        check_is_fitted(self)
+        values = self._apply(validate_data(self, X, reset=False, **_FLOATS))
+        if isinstance(X, pd.DataFrame):
+            return pd.DataFrame(values, X.index, self._rename(X.columns), copy=False)
+        return values
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
+        """Name the output columns."""
+        check_is_fitted(self)
+        seen = getattr(self, "feature_names_in_", None)
+        if input_features is None:
+            numbered = [f"x{column}" for column in range(self.n_features_in_)]
+            input_features = numbered if seen is None else seen
+        names = pd.Index(input_features)
+        if seen is not None and not np.array_equal(names, seen):
+            raise ValueError("input_features is not equal to feature_names_in_.")
+        if len(names) != self.n_features_in_:
+            raise ValueError(f"input_features should have length equal to {self.n_features_in_}.")
+        return np.array([str(name) for name in self._rename(names)], dtype=object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class FisherMedianSelector(_Transformer):
+    """Keep the ``k`` features of highest median separability (Saito and Coifman 1995).
+
+    A feature scores the class-weighted distance of its class medians from the median of those
+    medians, over its class-weighted median absolute deviation. Outlying trials hardly move it.
+
+    Parameters
+    ----------
+    k : int
+        How many features to keep; all of them if there are fewer.
+    n_jobs : int, optional
+        Threads; by default every core.
+
+    Attributes
+    ----------
+    scores_ : ndarray of shape (features,)
+    selected_ : ndarray of shape (k,)
+        Positions of the kept columns, ascending.
+    """
+
+    row_wise = False
+
+    def __init__(self, k: int = 100, *, n_jobs: int | None = None) -> None:
+        self.k = k
+        self.n_jobs = n_jobs
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Score the columns of ``X`` (examples x features) against the classes ``y``."""
+        _check_count("k", self.k)
+        values, labels = validate_data(self, X, y, **_FLOATS)
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError("Separability needs two classes or more; y has one class.")
+        members = [np.flatnonzero(codes == code) for code in range(len(classes))]
+        parts = map_threads(
+            lambda block: _separation(values[:, block], members),
+            blocks(values.shape[1], max(16, _BLOCK_VALUES // len(values))),
+            self.n_jobs,
+        )
+        distance, spread = np.concatenate(parts, axis=1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            self.scores_ = np.where(distance > 0, distance / spread, 0.0)
+        # With one trial per class every score is infinite, and distance breaks the ties.
+        self.selected_ = np.sort(np.lexsort((-distance, -self.scores_))[: self.k])
+        return self
+
+    def get_support(self, indices: bool = False) -> Array:
+        """Return a mask of the kept columns, or their positions."""
+        check_is_fitted(self)
+        return self.selected_ if indices else np.isin(range(self.n_features_in_), self.selected_)
+
+    def inverse_transform(self, X: ArrayLike) -> Array:
+        """Put values (..., k) back among all the features, with zeros elsewhere."""
+        check_is_fitted(self)
+        values = np.asarray(X)
+        full = np.zeros((*values.shape[:-1], self.n_features_in_), values.dtype)
+        full[..., self.selected_] = values
+        return full
+
+    def _apply(self, values: Array) -> Array:
+        return values.take(self.selected_, axis=1)
+
+    def _rename(self, columns: pd.Index) -> pd.Index:
+        return columns[self.selected_]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+class TrialNormalizer(_Transformer):
+    """Z-score each trial across its voxels, across its volumes, or across both at once.
+
+    Nothing is learnt from other trials. What does not vary becomes 0.
+
+    Parameters
+    ----------
+    across : {"voxels", "time", "both"}
+    n_volumes : int
+        Volumes per trial. Columns hold all voxels of the first volume, then of the second, ...
+    """
+
+    def __init__(self, across: str = "voxels", *, n_volumes: int = 1) -> None:
+        self.across = across
+        self.n_volumes = n_volumes
+
+    def fit(self, X: ArrayLike, y: None = None) -> Self:
+        """Check ``X`` (trials x volumes * voxels) and the settings."""
+        if self.across not in ("voxels", "time", "both"):
+            raise ValueError(f"across={self.across!r} must be 'voxels', 'time' or 'both'.")
+        _by_volume(validate_data(self, X, **_FLOATS), self.n_volumes)
+        if self.across == "time" and self.n_volumes == 1:
+            raise ValueError("across='time' needs several volumes per trial: set n_volumes.")
+        return self
+
+    def _apply(self, values: Array) -> Array:
+        axis = {"voxels": (2,), "time": (1,), "both": (1, 2)}[self.across]
+        scored = np.empty(values.shape, values.dtype)
+
+        def score(rows: slice) -> None:
+            trials = _by_volume(values[rows], self.n_volumes).astype(np.float64)
+            # Measured from one of its own values, a flat stretch is exactly zero.
+            trials -= np.fmax.reduce(trials, axis=axis, keepdims=True)
+            trials -= _mean(trials, axis)
+            sd = np.sqrt(_mean(trials * trials, axis))
+            scored[rows] = (trials / np.where(sd > 0, sd, 1)).reshape(len(trials), -1)
+
+        map_threads(score, blocks(len(values), _BLOCK_VALUES // values.shape[1]))
+        return scored
+
+    def _rename(self, columns: pd.Index) -> pd.Index:
+        return columns
+
+
+class VolumeAverager(_Transformer):
+    """Average each voxel over a window of a trial's volumes.
+
+    Parameters
+    ----------
+    n_volumes : int
+        Volumes per trial, laid out as for ``TrialNormalizer``.
+    start, stop : int
+        The half-open window, counted from 0; by default every volume.
+    """
+
+    def __init__(self, n_volumes: int = 1, *, start: int = 0, stop: int | None = None) -> None:
+        self.n_volumes = n_volumes
+        self.start = start
+        self.stop = stop
+
+    def fit(self, X: ArrayLike, y: None = None) -> Self:
+        """Check ``X`` (trials x volumes * voxels) and the window."""
+        _by_volume(validate_data(self, X, **_FLOATS), self.n_volumes)
+        stop = self.n_volumes if self.stop is None else self.stop
+        if not 0 <= self.start < stop <= self.n_volumes:
+            raise ValueError(f"Volumes {self.start} to {stop} are no window of {self.n_volumes}.")
+        return self
+
+    def _apply(self, values: Array) -> Array:
+        return _mean(_by_volume(values, self.n_volumes)[:, self.start : self.stop], (1,))[:, 0]
+
+    def _rename(self, columns: pd.Index) -> pd.Index:
+        return pd.RangeIndex(len(columns) // self.n_volumes)
+
+
+class RegionAverager(_Transformer):
+    """Average the voxels of each region into one "supervoxel".
+
+    Parameters
+    ----------
+    labels : array-like of shape (voxels,), optional
+        Each column's region. Label 0, an atlas's background, and missing labels are left out.
+        By default all voxels form one region.
+
+    Attributes
+    ----------
+    regions_ : ndarray of shape (regions,)
+        The sorted labels, which name the output columns.
+    """
+
+    def __init__(self, labels: ArrayLike | None = None) -> None:
+        self.labels = labels
+
+    def fit(self, X: ArrayLike, y: None = None) -> Self:
+        """Check ``X`` (examples x voxels) against the labels."""
+        n_voxels = validate_data(self, X, **_FLOATS).shape[1]
+        labels = pd.Series(np.ones(n_voxels, int) if self.labels is None else self.labels)
+        if len(labels) != n_voxels:
+            raise ValueError(f"There are {len(labels)} region labels for {n_voxels} columns of X.")
+        voxels = np.flatnonzero(labels.notna() & (labels != 0))
+        if voxels.size == 0:
+            raise ValueError("Every label is 0 or missing, so there is no region to average.")
+        codes, regions = pd.factorize(labels.iloc[voxels], sort=True)
+        self.regions_ = regions.to_numpy()
+        self.membership_ = sparse.csr_array(
+            (np.ones(len(voxels)), (codes, voxels)), shape=(len(regions), n_voxels)
+        )
+        return self
+
+    def _apply(self, values: Array) -> Array:
+        def average(rows: slice) -> Array:
+            voxels = values[rows].T
+            seen = ~np.isnan(voxels)
+            with np.errstate(invalid="ignore"):
+                means = (self.membership_ @ np.where(seen, voxels, 0)) / (self.membership_ @ seen)
+            return np.asarray(means.T, dtype=values.dtype)
+
+        return np.vstack(
+            map_threads(average, blocks(len(values), _BLOCK_VALUES // values.shape[1]))
+        )
+
+    def _rename(self, columns: pd.Index) -> pd.Index:
+        return pd.Index(self.regions_)
+
+
+def _separation(values: Array, members: list[Array]) -> Array:
+    """Return the numerator and denominator of the score (2 x features)."""
+    medians, deviations = np.empty((2, values.shape[1], len(members)))
+    for code, rows in enumerate(members):
+        trials = np.ascontiguousarray(values[rows].T)
+        medians[:, code] = middle = _median(trials)
+        trials -= middle[:, None]
+        deviations[:, code] = _median(np.abs(trials, out=trials))
+    weights = np.array([len(rows) for rows in members]) / len(values)
+    distances = np.abs(medians - _median(medians.copy())[:, None])
+    return np.nansum([distances * weights, deviations * weights], axis=2)
+
+
+def _median(rows: Array) -> Array:
+    """Sort each row in place and return its median, skipping NaN, which sorts last."""
+    rows.sort(axis=1)
+    count = np.full(len(rows), rows.shape[1])
+    gaps = np.isnan(rows[:, -1])
+    count[gaps] -= np.isnan(rows[gaps]).sum(axis=1)
+    each = np.arange(len(rows))
+    return np.asarray((rows[each, (count - 1) // 2] + rows[each, count // 2]) / 2)
+
+
+def _mean(values: Array, axis: tuple[int, ...]) -> Array:
+    """Average over ``axis``, keeping it, skipping NaN, and without a warning when all are NaN."""
+    mean: Array = values.mean(axis=axis, keepdims=True)
+    if np.isnan(mean).any():
+        count = (~np.isnan(values)).sum(axis=axis, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            mean[...] = np.nansum(values, axis=axis, keepdims=True) / count
+    return mean
+
+
+def _by_volume(values: Array, n_volumes: int) -> Array:
+    _check_count("n_volumes", n_volumes)
+    if values.shape[1] % n_volumes:
+        raise ValueError(f"{values.shape[1]} columns do not divide into n_volumes={n_volumes}.")
+    return values.reshape(len(values), n_volumes, -1)
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, Integral) or count < 1:
+        raise ValueError(f"{name}={count!r} must be a positive integer.")

@@ -1,0 +1,184 @@
+import numpy as np
+import pandas as pd
+import pytest
+from joblib import parallel_config
+from scipy import stats
+from sklearn import metrics
+from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, cross_val_predict
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from bayes_fmri import cross_validate
+from bayes_fmri.evaluation import FisherMedianSelector, TrialNormalizer
+from tests.evaluation.doubles import Nearest, Spy
+
+
+def levels(table, name):
+    return set(table.index.get_level_values(name))
+
+
+@pytest.fixture(scope="module")
+def clinics():
+    """Features reveal the site and nothing else; diagnoses are skewed by site."""
+    random = np.random.default_rng(0)
+    site = np.repeat([0, 1, 2, 3], 50)
+    y = (np.tile(np.arange(50), 4) < np.array([8, 15, 35, 42])[site]).astype(int)
+    table = pd.DataFrame({"subject": range(200), "site": site, "age": random.normal(size=200)})
+    return random.normal(size=(200, 4)) + 4 * np.eye(4)[site], y, table
+
+
+def test_scores_match_scikit_learn_on_a_pipeline(study):
+    pipeline = make_pipeline(TrialNormalizer(), FisherMedianSelector(5), GaussianNB())
+    result = cross_validate(pipeline, study.X, study.y)
+    by_run = {"groups": study.domains["run"], "cv": LeaveOneGroupOut()}
+    p = cross_val_predict(pipeline, study.X, study.y, method="predict_proba", **by_run)
+    p, truth = p.astype(float), (study.y == "house").to_numpy()
+    correct = pd.Series(p.argmax(axis=1) == truth)
+    per_subject = correct.groupby(study.domains["subject"]).mean()
+    gaps = (p.max(axis=1) - correct).groupby(np.minimum(p.max(axis=1) * 10 // 1, 9)).sum()
+    expected = {
+        "accuracy": correct.mean(),
+        "accuracy_se": per_subject.sem(),
+        "balanced_accuracy": metrics.balanced_accuracy_score(truth, p.argmax(axis=1)),
+        "auc": metrics.roc_auc_score(truth, p[:, 1]),
+        "log_loss": -np.log(p[range(len(p)), truth * 1]).mean(),
+        "calibration_error": gaps.abs().sum() / len(p),
+    }
+    assert result.table.loc["model", [*expected]].to_dict() == pytest.approx(expected)
+    assert result.per_subject["accuracy"].to_dict() == pytest.approx(per_subject.to_dict())
+    assert "leaving out each run" in repr(result)
+
+
+def test_regression_scores_and_paired_gain(study):
+    y = study.X.iloc[:, :9].sum(axis=1).to_numpy(float)
+    X = study.X.to_numpy(float)
+    result = cross_validate(Ridge(), X, y, domains=study.domains, baselines={"stiff": Ridge(1e4)})
+    ours, stiff = (cross_val_predict(Ridge(a), X, y, cv=result.folds) for a in (1, 1e4))
+    assert result.table.loc["model", ["r2", "correlation", "rmse"]].tolist() == pytest.approx(
+        [metrics.r2_score(y, ours), np.corrcoef(y, ours)[0, 1], np.sqrt(np.mean((y - ours) ** 2))]
+    )
+    gain = metrics.r2_score(y, ours) - metrics.r2_score(y, stiff)
+    assert result.table.loc["stiff", "gain"] == pytest.approx(gain)
+
+
+def test_selection_inside_folds_finds_nothing_in_noise():
+    X, y = np.random.default_rng(0).normal(size=(80, 3000)), np.arange(80) % 2
+    honest = cross_validate(make_pipeline(FisherMedianSelector(30), GaussianNB()), X, y)
+    leaky = cross_validate(GaussianNB(), FisherMedianSelector(30).fit_transform(X, y), y)
+    assert abs(honest.table.loc["model", "accuracy"] - 0.5) < 3 * 0.5 / np.sqrt(80)
+    assert leaky.table.loc["model", "accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("searched", [False, True])
+def test_domains_survive_a_scikit_learn_step(study, log, searched):
+    estimator = make_pipeline(StandardScaler(), Spy())
+    if searched:
+        estimator = GridSearchCV(estimator, {"standardscaler__with_std": [True]}, cv=GroupKFold(2))
+    person = study.domains["subject"].rename("person")
+    cross_validate(estimator, study.X.to_numpy(), study.y, domains=person, runs=study.domains.run)
+    assert len(log) == (9 if searched else 3)
+    for train, test, effects in log:
+        assert effects == "person"
+        assert levels(train, "person") == levels(test, "person") == set(person)
+        assert not levels(train, "run") & levels(test, "run")
+
+
+def test_a_target_of_the_person_splits_by_person_although_there_are_runs(study, log):
+    cross_validate(Spy(), study.X, study.domains["subject"] > "sub-02")
+    assert len(log) == 4
+    assert not any(levels(train, "subject") & levels(test, "subject") for train, test, _ in log)
+
+
+def test_someone_in_two_studies_is_kept_out_of_training(log):
+    table = pd.DataFrame(
+        {"study": np.repeat(list("aabb"), 4), "subject": np.repeat([1, 2, 2, 3], 4)}
+    )
+    data = {"X": np.zeros((16, 1)), "y": np.arange(16) % 2, "domains": table, "leave_out": "study"}
+    with pytest.raises(ValueError, match="repeats across 'study'"):
+        cross_validate(Spy(), **data)
+    cross_validate(Spy("study + subject"), **data)
+    cross_validate(Spy(), effects="study/subject", **data)
+    assert [levels(train, "subject") for train, _, _ in log] == [{3}, {1}, {2, 3}, {1, 2}]
+
+
+def test_site_differences_are_exposed(clinics):
+    X, y, table = clinics
+    pooled = cross_validate(GaussianNB(), X, y, domains=table, confounds=["site", "age"])
+    assert (pooled.table["auc"] > 0.7).all()
+    assert abs(pooled.table.loc["confounds", "gain"]) < 0.05
+    assert (
+        np.ptp(
+            pooled.predictions.groupby(["fold", "site", "truth"]).size().unstack("fold"), axis=1
+        ).max()
+        <= 2
+    )
+
+    within = cross_validate(GaussianNB(), X, y, domains=table, within="site")
+    row = within.table.loc["model"]
+    assert abs(row["auc"] - 0.5) < 3 * row["auc_se"]
+    assert row["auc"] == pytest.approx(within.scores_by("site")["auc"].mean())
+
+    by_site = cross_validate(RidgeClassifier(), X, y, domains=table, leave_out="site", metric="auc")
+    assert [set(table["site"][test]) for _, test in by_site.folds] == [{0}, {1}, {2}, {3}]
+    with pytest.warns(UserWarning, match="wholly confounded with site"):
+        cross_validate(GaussianNB(), X, table["site"] > 1, domains=table)
+
+
+@pytest.mark.parametrize("owner", ["trial", "run", "subject"])
+def test_permutation_p_values_are_valid_under_strong_grouping(owner):
+    """Targets are skewed by a group that the features reveal, and otherwise unrelated to them."""
+    subject, run = np.repeat(range(8), 8), np.tile(np.repeat(range(4), 2), 8)
+    table = pd.DataFrame({"site": subject // 4, "subject": subject, "run": run})
+    unit = {"trial": np.arange(64), "run": 4 * subject + run, "subject": subject}[owner]
+    p_values = []
+    for seed in range(30):
+        random = np.random.default_rng(seed)
+        X = 9 * table[["site"]].to_numpy() + random.normal(size=(8, 3))[subject]
+        X += 0.3 * random.normal(size=(32, 3))[4 * subject + run]
+        y = random.random(64)[unit] < 0.25 + 0.5 * table["site"].to_numpy()
+        y ^= (unit == 0) & (y[:32].std() == 0)
+        result = cross_validate(
+            Nearest(), X, y, domains=table, cv=2, n_permutations=4, random_state=seed
+        )
+        p_values.append(result.p_value)
+    assert stats.binomtest(p_values.count(0.2), 30, 0.2, alternative="greater").pvalue > 0.01
+
+
+def test_a_real_effect_gets_the_smallest_p_value_on_any_number_of_workers(study):
+    options = {"n_permutations": 9, "metric": "log_loss"}
+    X = study.X.to_numpy()
+    serial = cross_validate(GaussianNB(), X, study.y, domains=study.domains, **options)
+    with parallel_config("threading"):
+        pooled = cross_validate(
+            GaussianNB(), X, study.y, domains=study.domains, n_jobs=2, **options
+        )
+    assert serial.p_value == 0.1
+    np.testing.assert_array_equal(serial.null_scores, pooled.null_scores)
+
+
+def test_names_stay_text_in_html(study):
+    result = cross_validate(GaussianNB(), study.X, study.y, baselines={"<b>x": GaussianNB()})
+    assert "&lt;b&gt;x" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": [0, 1]}, "lengths differ"),
+        ({"y": ["a", None] * 36}, "missing"),
+        ({"y": np.linspace(0, 1, 72)}, "continuous"),
+        ({"runs": [1, 2]}, "lengths differ"),
+        ({"runs": [1, np.nan] * 36}, "'run' labels are missing"),
+        ({"leave_out": "site"}, "'site' is not among"),
+        ({"confounds": "age"}, "'age' is not among"),
+        ({"cv": 1}, "cv=1"),
+        ({"cv": [(range(40), range(30, 72))]}, "same rows"),
+        ({"baselines": ["svm"]}, "Unknown baseline"),
+        ({"metric": "f1"}, "metric='f1'"),
+    ],
+)
+def test_bad_input_is_named(study, change, message):
+    with pytest.raises(ValueError, match=message):
+        cross_validate(GaussianNB(), **{"X": study.X, "y": study.y, **change})
