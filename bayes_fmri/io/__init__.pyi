@@ -1,0 +1,9 @@
+from .cleaning import Preprocessing as Preprocessing
+from .results import read_tsv as read_tsv
+from .results import write_tsv as write_tsv
+from .saving import load as load
+from .saving import save as save
+from .scans import read_scans as read_scans
+from .space import Space as Space
+from .trials import Trials as Trials
+from .trials import read_trials as read_trials

@@ -1,0 +1,223 @@
+"""BIDS names: who a file belongs to, and which files go with it."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bayes_fmri.io.files import FileError, as_list, decoding, in_natural_order, is_path
+
+#: Index levels, outermost first, and the BIDS key of each.
+LEVELS = {"study": "study", "subject": "sub", "session": "ses", "task": "task", "run": "run"}
+BOLD = ("_bold.nii.gz", "_bold.nii", "_bold.dtseries.nii", "_bold.func.gii")
+TIME_SERIES = ("_timeseries.tsv", ".ptseries.nii")
+CONFOUNDS = ("desc-confounds_timeseries.tsv", "desc-confounds_regressors.tsv")
+
+_ENTITY = re.compile(r"(?:^|_)([a-z]+)-([^_.]+)")
+# Files that differ in one of these are versions of one run, or runs of different experiments.
+_CHOICES = ("task", "space", "res", "den", "hemi", "desc", "seg", "atlas", "echo", "part", "rec")
+_IDENTITY = ("study", "sub", "ses", "task", "acq", "dir", "run")
+
+
+def entities(source: Any) -> dict[str, str]:
+    """The key-value pairs of a file's name, with subject and session also taken from folders."""
+    if not is_path(source):
+        return {}
+    found = dict(_ENTITY.findall(Path(source).name))
+    for folder in Path(source).parents[:3]:
+        if match := re.fullmatch(r"(sub|ses)-([^_.]+)", folder.name):
+            found.setdefault(match[1], match[2])
+    if found.get("run", "").isdigit():
+        found["run"] = str(int(found["run"]))
+    return found
+
+
+def dataset_folder(path: Path) -> Path | None:
+    """The folder that holds the file's ``sub-*`` folder, if it is in one."""
+    return next((up.parent for up in path.parents[:3] if up.name.startswith("sub-")), None)
+
+
+def _raw_folder(dataset: Path) -> Path:
+    """The raw data set, for a folder at or just under its ``derivatives``."""
+    inside = [dataset, *dataset.parents[:2]]
+    return next((folder.parent for folder in inside if folder.name == "derivatives"), dataset)
+
+
+def find_files(folder: Path, *kinds: tuple[str, ...], select: Mapping[str, Any]) -> list[Path]:
+    """The selected files of the first of ``kinds`` (name endings) that ``folder`` holds."""
+    if not any(folder.glob("sub-*")) and (folder / "derivatives/fmriprep").is_dir():
+        folder = folder / "derivatives/fmriprep"
+    elif (folder / "derivatives/fmriprep").is_dir():
+        raise FileError(
+            f"{folder}: this holds raw images as well as preprocessed ones. Give "
+            f"{folder / 'derivatives/fmriprep'}; events are still found in the raw data."
+        )
+    patterns = ("*", "func/*", "ses-*/func/*", "sub-*/*", "sub-*/func/*", "sub-*/ses-*/func/*")
+    files = [
+        path
+        for pattern in patterns
+        for path in folder.glob(pattern)
+        if not path.name.startswith(".") and not path.name.endswith(CONFOUNDS)
+    ]
+    files = selected(in_natural_order(files), select)
+    for endings in kinds:
+        if found := [path for path in files if path.name.endswith(endings)]:
+            return found
+    wanted = ", ".join(f"*{ending}" for endings in kinds for ending in endings)
+    chosen = f" that match {dict(select)}" if select else ""
+    raise FileError(f"{folder}: there are no files named {wanted}{chosen}. List the files instead.")
+
+
+def selected(paths: Iterable[Path], select: Mapping[str, Any]) -> list[Path]:
+    """The paths whose names have one of the wanted values for each key (None: no such key)."""
+    paths = list(paths)
+    for name, values in select.items():
+        key = LEVELS.get(name, name)
+        values = values if isinstance(values, list | tuple | set | range) else [values]
+        wanted = [
+            value and entities(f"{key}-{str(value).removeprefix(key + '-')}").get(key)
+            for value in (None if value is None else str(value) for value in values)
+        ]
+        paths = [path for path in paths if entities(path).get(key) in wanted]
+    return paths
+
+
+def one_version(paths: list[Path], folder: Path, select: Mapping[str, Any]) -> list[Path]:
+    """Refuse a folder's files if they mix tasks, spaces or other versions that were not chosen."""
+    volumes = [path for path in paths if path.name.endswith(BOLD[:2])]
+    paths = volumes or [path for path in paths if path.suffix == ".nii"] or paths
+    for key in _CHOICES:
+        values = sorted({entities(path).get(key) for path in paths}, key=str)
+        if len(values) > 1 and key not in select:
+            example = next(value for value in values if value is not None)
+            raise FileError(
+                f"{folder}: the runs differ in {key}: {values}. Choose with "
+                f"select={{{key!r}: {example!r}}}."
+            )
+    return paths
+
+
+def companions(path: Path, endings: tuple[str, ...], raw: bool = False) -> list[Path]:
+    """The files that apply to ``path`` by the BIDS inheritance principle, most specific first."""
+    dataset = dataset_folder(path)
+    folders = [up for up in path.parents if dataset and up.is_relative_to(dataset)] or [path.parent]
+    if raw and dataset:
+        sources = [_raw_folder(dataset), dataset / "sourcedata/raw", dataset / "sourcedata"]
+        folders += [source / up.relative_to(dataset) for source in sources for up in folders]
+    own = entities(path)
+    # Comparing names as text first keeps a flat folder of thousands of runs quick.
+    prefix = (f"sub-{own.get('sub')}_", "task-", "ses-", "run-", *endings)
+    found = [
+        folder / name
+        for folder in dict.fromkeys(folders)
+        if folder.is_dir()
+        for name in os.listdir(folder)  # noqa: PTH208
+        if name.endswith(endings) and name.startswith(prefix)
+    ]
+    applying = [file for file in found if _applies(file, own, endings)]
+    return sorted(applying, key=lambda file: -len(entities(file)))
+
+
+def _applies(file: Path, own: Mapping[str, str], endings: tuple[str, ...]) -> bool:
+    keys = entities(file)
+    if endings[0].startswith("desc-"):
+        del keys["desc"]
+    return keys.items() <= own.items()
+
+
+def sidecar(path: Path) -> dict[str, Any]:
+    """The JSON metadata of an image: its own sidecar over those that it inherits."""
+    own = path.with_name(re.sub(r"(\.[a-z]+)?\.(nii|gii)(\.gz)?$|\.\w+$", ".json", path.name))
+    files = companions(path, ("bold.json",)) if "_bold." in path.name else []
+    metadata: dict[str, Any] = {}
+    for file in [*reversed(files), *([own] if own.is_file() else [])]:
+        with decoding(file, "a JSON sidecar"):
+            metadata.update(json.loads(file.read_text(encoding="utf-8-sig")))
+    return metadata
+
+
+def pair(runs: list[Any], given: Any, role: str) -> list[Any]:
+    """One of ``given`` for each run: by BIDS name where names disagree with the order."""
+    given = as_list(given)
+    if len(given) == 1 and is_path(given[0]) and given[0].is_dir():
+        endings = ("events.tsv",) if role == "events" else CONFOUNDS
+        files = [path for path in given[0].rglob("*.tsv") if path.name.endswith(endings)]
+        given = [path for path in files if "derivatives" not in path.relative_to(given[0]).parts]
+        return [_by_name(run, given, role) for run in runs]
+    if len(given) == 1 and (len(runs) == 1 or role == "events"):
+        given *= len(runs)
+    if len(given) == len(runs) and (len(runs) == 1 or all(map(_agree, runs, given))):
+        return given
+    if all(_identity(source) for source in [*runs, *given]):
+        return [_by_name(run, given, role) for run in runs]
+    raise ValueError(f"There are {len(runs)} runs and {len(given)} {role} tables; give one each.")
+
+
+def _identity(source: Any) -> dict[str, str]:
+    return {key: value for key, value in entities(source).items() if key in _IDENTITY}
+
+
+def _agree(run: Any, other: Any) -> bool:
+    own = _identity(run)
+    return all(own.get(key, value) == value for key, value in _identity(other).items())
+
+
+def _by_name(run: Any, candidates: list[Any], role: str) -> Any:
+    own = _identity(run)
+    named = [path for path in candidates if f"sub-{own.get('sub')}" in str(path)] or candidates
+    matches = {path for path in named if _identity(path).items() <= own.items()}
+    matches = matches or {path for path in candidates if _identity(path).items() <= own.items()}
+    most = max((len(_identity(path)) for path in matches), default=0)
+    best = sorted(path for path in matches if len(_identity(path)) == most)
+    if len(best) != 1:
+        raise FileError(
+            f"{run}: {len(best)} of the {role} files match its subject, session, task and run"
+            + (f" ({best[0]} and {best[1]})." if best else ".")
+        )
+    return best[0]
+
+
+def describe(sources: list[Any]) -> pd.DataFrame:
+    """A row per file with its study, subject, session, task and run, where names give them."""
+    found = [entities(source) for source in sources]
+    table = pd.DataFrame(found, index=range(len(found)), columns=list(LEVELS.values()))
+    table.columns = list(LEVELS)
+    table["study"] = table["study"].astype(object).fillna(pd.Series(_study_names(sources)))
+    for level in ("subject", "session"):
+        table[level] = table[level].map(f"{LEVELS[level]}-{{}}".format, na_action="ignore")
+    if all(str(run).isdigit() for run in table["run"].dropna()):
+        table["run"] = table["run"].map(int, na_action="ignore").astype("Int64")
+    return table.dropna(axis="columns", how="all")
+
+
+def _study_names(sources: list[Any]) -> list[str | None]:
+    """Each data set's folder name, with as many parents as it takes to tell them apart."""
+    datasets = [dataset_folder(source) if is_path(source) else None for source in sources]
+    folders = [dataset and _raw_folder(dataset) for dataset in datasets]
+    distinct = {folder for folder in folders if folder}
+    depth = 1
+    while len({folder.parts[-depth:] for folder in distinct}) < len(distinct):
+        depth += 1
+    return ["/".join(folder.parts[-depth:]) if folder else None for folder in folders]
+
+
+def refuse_duplicates(sources: list[Any], table: pd.DataFrame) -> None:
+    """Refuse a file given twice, and two versions of one run."""
+    seen: dict[Any, int] = {}
+    studies = table["study"].tolist() if "study" in table else [None] * len(sources)
+    for position, (source, study) in enumerate(zip(sources, studies, strict=True)):
+        if not is_path(source):
+            continue
+        keys = _identity(source)
+        # Names that BIDS does not cover, such as sub-01_first and sub-01_second, are distinct.
+        rest = _ENTITY.sub(lambda m: "" if m[1] in _CHOICES + _IDENTITY else m[0], source.name)
+        key = (str(study), *keys.items(), rest.split(".")[0]) if "sub" in keys else source
+        if (first := seen.setdefault(key, position)) != position:
+            raise FileError(
+                f"{source}: duplicate of {sources[first]}, with the same subject, session, task "
+                "and run. Give each run once."
+            )

@@ -1,0 +1,99 @@
+"""What every reader shares: lists of files, errors that name the file, and joblib."""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import joblib
+
+from bayes_fmri._runtime.progress import track
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each file in flight holds a whole run in memory, and a disk feeds few readers.
+_DEFAULT_READERS = 4
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message names the file and the cause."""
+
+
+def is_path(source: Any) -> bool:
+    """Whether ``source`` names a file, as opposed to holding data."""
+    return isinstance(source, str | os.PathLike)
+
+
+def name_of(source: Any, role: str) -> str:
+    """What to call ``source`` in a message: its path, or else its role."""
+    return os.fspath(source) if is_path(source) else role
+
+
+@contextmanager
+def naming(name: PathLike) -> Iterator[None]:
+    """Put the file's name in front of any ``ValueError`` raised inside."""
+    try:
+        yield
+    except FileError:
+        raise
+    except ValueError as error:
+        raise FileError(f"{name}: {error}") from None
+
+
+@contextmanager
+def decoding(name: PathLike, kind: str) -> Iterator[None]:
+    """Report whatever a format's library raises as a damaged file."""
+    try:
+        yield
+    except (FileError, FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise FileError(f"{name}: truncated, damaged or not {kind} ({cause}).") from error
+
+
+def as_list(sources: Any) -> list[Any]:
+    """One source or many as a list, with paths checked and wildcards expanded."""
+    single = is_path(sources) or not isinstance(sources, Iterable)
+    if single or getattr(sources, "ndim", 1) > 1:
+        sources = [sources]
+    listed: list[Any] = []
+    for source in sources:
+        listed += _matching_paths(source) if is_path(source) else [source]
+    if not listed:
+        raise ValueError("The list of files is empty. Did a wildcard match nothing?")
+    return listed
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Sort so that ``beta_2`` comes before ``beta_10``."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+
+
+def _matching_paths(source: PathLike) -> list[Path]:
+    path = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100 (keeps annex links)
+    if path.exists():
+        return [path]
+    if matches := glob.glob(str(path), recursive=True):  # noqa: PTH207 (absolute pattern)
+        return in_natural_order(map(Path, matches))
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(source))
+
+
+def map_files(
+    function: Callable[[Item], Result], items: Sequence[Item], description: str, n_jobs: int | None
+) -> Iterator[Result]:
+    """Yield ``function(item)`` in order, on threads or on the joblib backend in force."""
+    if n_jobs is None:
+        n_jobs = max(joblib.effective_n_jobs(None), min(joblib.cpu_count(), _DEFAULT_READERS))
+    parallel = joblib.Parallel(n_jobs, prefer="threads", return_as="generator")
+    # joblib scatters arguments to one Dask worker, where they die with it. What is bound into
+    # the function stays with the scheduler, which can then run the task again elsewhere.
+    tasks = (joblib.delayed(partial(function, item))() for item in items)
+    return track(parallel(tasks), description, total=len(items))

@@ -1,0 +1,261 @@
+"""NIfTI, CIFTI and GIFTI files behind one face: a grid of locations and volumes over it."""
+
+import io
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from isal import igzip
+from nibabel import cifti2, gifti
+from nibabel.arrayproxy import ArrayProxy
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.io.files import FileError, decoding, is_path, name_of
+
+_KIND = "a NIfTI, CIFTI or GIFTI image"
+_CHUNK_BYTES = 2**21
+_MOST_COMPRESSION = 1032  # The limit of the deflate format.
+_MOST_LOCATIONS = 2**30  # A whole head at 0.25 mm has 2**29 voxels.
+_SECONDS = {"sec": 1.0, "unknown": 1.0, "msec": 1e-3, "usec": 1e-6}
+_STRUCTURE = "AnatomicalStructurePrimary"
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Where an image's values lie. Locations are numbered as a file stores them.
+
+    Attributes
+    ----------
+    kind : {"NIfTI", "CIFTI", "GIFTI"}
+    shape : tuple of int
+        Three voxel counts, or the number of grayordinates, parcels or vertices.
+    affine : array of shape (4, 4), for NIfTI
+    anatomy : bytes, str or int
+        A CIFTI header, the structure of a GIFTI surface, or a NIfTI file's ``sform_code``.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    affine: Array | None = None
+    anatomy: Any = None
+
+    @property
+    def size(self) -> int:
+        """The number of locations."""
+        return math.prod(self.shape)
+
+    @cached_property
+    def axis(self) -> Any:
+        """The brain models or parcels of a CIFTI grid."""
+        return cifti2.Cifti2Extension.from_bytes(self.anatomy).get_object().get_axis(1)
+
+    def difference(self, other: "Grid") -> str | None:
+        """How ``other`` differs, in words, or None if it is the same grid."""
+        if self.kind != other.kind:
+            return f"{other.kind} against {self.kind}"
+        if self.shape != other.shape:
+            return f"shape {other.shape} against {self.shape}"
+        if self.affine is not None and other.affine is not None:
+            # Headers hold float32, and tools round quaternions and offsets differently.
+            if not np.allclose(self.affine, other.affine, rtol=1e-6, atol=1e-4):
+                theirs, ours = (np.round(g.affine[:3], 4).tolist() for g in (other, self))  # type: ignore[index]
+                return f"affine {theirs} against {ours}"
+        elif self.anatomy and other.anatomy and self.anatomy != other.anatomy:
+            if self.kind == "GIFTI":
+                return f"surface {other.anatomy} against {self.anatomy}"
+            if self.axis != other.axis:
+                return "other grayordinates or parcels"
+        return None
+
+    def names(self, locations: Array) -> list[str]:
+        """A name for each location that tells it from those of any other mask on the grid."""
+        if self.kind == "NIfTI":
+            i, j, k = (axis.tolist() for axis in np.unravel_index(locations, self.shape, "F"))
+            return [f"{x}_{y}_{z}" for x, y, z in zip(i, j, k, strict=True)]
+        if self.kind == "CIFTI" and isinstance(self.axis, cifti2.ParcelsAxis):
+            return list(self.axis.name[locations].tolist())
+        word = "vertex" if self.kind == "GIFTI" else "grayordinate"
+        return [f"{word}_{location}" for location in locations.tolist()]
+
+    def to_image(self, values: Array, names: list[str] | None) -> Any:
+        """An image of (maps, locations) ``values``; one map with no names gives a 3-D volume."""
+        if self.kind == "NIfTI":
+            shape = (*self.shape, len(values)) if names else self.shape
+            image: Any = nib.Nifti1Image(values.T.reshape(shape, order="F"), self.affine)
+            image.set_sform(self.affine, self.anatomy or "aligned")
+            image.header.set_xyzt_units("mm")
+            return image
+        names = names or ["map"]
+        if self.kind == "CIFTI":
+            image = cifti2.Cifti2Image(values, (cifti2.ScalarAxis(names), self.axis))
+            image.nifti_header.set_intent(
+                "ConnParcelScalr" if self.extension == ".pscalar.nii" else "ConnDenseScalar"
+            )
+            return image
+        arrays = [
+            gifti.GiftiDataArray(row, meta={"Name": name})
+            for row, name in zip(values, names, strict=True)
+        ]
+        meta = gifti.GiftiMetaData({_STRUCTURE: self.anatomy} if self.anatomy else {})
+        return gifti.GiftiImage(darrays=arrays, meta=meta)
+
+    @property
+    def extension(self) -> str:
+        """How the name of a file made by `to_image` should end."""
+        if self.kind == "CIFTI":
+            return ".pscalar.nii" if isinstance(self.axis, cifti2.ParcelsAxis) else ".dscalar.nii"
+        return ".nii.gz" if self.kind == "NIfTI" else ".func.gii"
+
+
+def is_image(source: Any) -> bool:
+    """Whether ``source`` is a nibabel image, or has the name of an image file."""
+    if is_path(source):
+        return str(source).lower().endswith((".nii", ".nii.gz", ".gii", ".img", ".hdr", ".mgz"))
+    return isinstance(source, nib.filebasedimages.FileBasedImage)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is kept of an `Image` while its file is closed."""
+
+    name: str
+    n_volumes: int
+    tr: float | None
+    start: float
+
+
+class Image:
+    """An image whose header has been read and checked.
+
+    Attributes
+    ----------
+    name : str
+    grid : Grid
+    n_volumes : int
+    tr : float or None
+        Seconds per volume, if the header states them.
+    start : float
+        The time of the first volume, which only CIFTI headers state.
+    """
+
+    def __init__(self, source: Any, role: str = "the image") -> None:
+        self.name = name_of(source, role)
+        self.tr: float | None = None
+        self.start = 0.0
+        with decoding(self.name, _KIND):
+            self.image: Any = nib.load(Path(source).expanduser()) if is_path(source) else source
+            if isinstance(self.image, gifti.GiftiImage):
+                self._describe_gifti()
+            elif isinstance(self.image, cifti2.Cifti2Image):
+                self._describe_cifti()
+            else:
+                self._describe_nifti()
+        self._check_size()
+        self.header = Header(self.name, self.n_volumes, self.tr, self.start)
+
+    def _describe_nifti(self) -> None:
+        shape, header = self.image.shape, self.image.header
+        if len(shape) < 3 or math.prod(shape[4:]) != 1:
+            raise FileError(f"{self.name}: shape {shape} is neither a volume nor a series of them.")
+        is_nifti = isinstance(header, nib.Nifti1Header)
+        code = int(header["sform_code"]) if is_nifti else 0
+        self.grid = Grid("NIfTI", tuple(map(int, shape[:3])), np.array(self.image.affine), code)
+        self.n_volumes = int(math.prod(shape[3:]))
+        if is_nifti and len(shape) > 3:
+            step, unit = header["pixdim"][4], header.get_xyzt_units()[1]
+            # A bare 1 is what libraries write when nobody gave them a TR.
+            if step > 0 and unit in _SECONDS and (step, unit) != (1, "unknown"):
+                self.tr = float(str(step)) * _SECONDS[unit]
+
+    def _describe_cifti(self) -> None:
+        rows, axis = (self.image.header.get_axis(index) for index in (0, 1))
+        if not isinstance(axis, cifti2.BrainModelAxis | cifti2.ParcelsAxis) or isinstance(
+            rows, cifti2.BrainModelAxis | cifti2.ParcelsAxis
+        ):
+            raise FileError(f"{self.name}: this CIFTI file holds neither a time series nor maps.")
+        header = cifti2.Cifti2Header.from_axes((cifti2.ScalarAxis(["map"]), axis))
+        self.grid = Grid("CIFTI", (len(axis),), None, header.to_xml())
+        vars(self.grid)["axis"] = axis
+        self.n_volumes = int(self.image.shape[0])
+        if isinstance(rows, cifti2.SeriesAxis) and rows.unit == "SECOND" and rows.step > 0:
+            self.tr, self.start = float(rows.step), float(rows.start)
+
+    def _describe_gifti(self) -> None:
+        arrays = self.image.darrays
+        if not arrays or self.image.get_arrays_from_intent("pointset"):
+            raise FileError(f"{self.name}: this GIFTI file holds a mesh or nothing, not data.")
+        self._values = np.column_stack([array.data for array in arrays]).T
+        structure = self.image.meta.get(_STRUCTURE) or arrays[0].meta.get(_STRUCTURE)
+        self.grid = Grid("GIFTI", self._values.shape[1:], None, structure)
+        self.n_volumes = len(self._values)
+        if step := float(self.image.meta.get("TimeStep") or arrays[0].meta.get("TimeStep") or 0):
+            # The format gives no unit: FreeSurfer writes milliseconds, and others seconds.
+            self.tr = step / 1000 if step >= 50 else step
+
+    def _check_size(self) -> None:
+        proxy = getattr(self.image, "dataobj", None)
+        if not isinstance(proxy, ArrayProxy) or not is_path(proxy.file_like):
+            return
+        shape = tuple(map(int, proxy.shape))
+        claimed = math.prod(shape) * proxy.dtype.itemsize
+        path = Path(str(proxy.file_like))
+        held = path.stat().st_size
+        room = held * _MOST_COMPRESSION if path.suffix.endswith("gz") else held - proxy.offset
+        if claimed > room or min(shape) < 1 or self.grid.size > _MOST_LOCATIONS:
+            raise FileError(
+                f"{self.name}: the header claims shape {shape}, a size of {claimed:,} bytes, in a "
+                f"file of {held:,}. The file is truncated or its header is damaged."
+            )
+
+    def chunks(self, locations: Array | None = None) -> Iterator[Array]:
+        """Yield the values at ``locations`` as float32, a few volumes at a time."""
+        with decoding(self.name, _KIND):
+            for stored, slope, intercept in self._stored_chunks():
+                values = stored if locations is None else stored.take(locations, axis=1)
+                values = values.astype(np.float32, copy=False)
+                yield values if (slope, intercept) == (1, 0) else values * slope + intercept
+
+    def _stored_chunks(self) -> Iterator[tuple[Array, float, float]]:
+        if self.grid.kind == "GIFTI":
+            yield self._values, 1, 0
+            return
+        data = self.image.dataobj
+        if self.grid.kind == "CIFTI":
+            yield np.asanyarray(data), 1, 0
+            return
+        spans = blocks(self.n_volumes, _CHUNK_BYTES // (4 * self.grid.size))
+        if not isinstance(data, ArrayProxy) or not is_path(data.file_like):
+            series = np.asanyarray(data).reshape(*self.grid.shape, -1)
+            for span in spans:
+                yield series[..., span].T.reshape(-1, self.grid.size), 1, 0
+            return
+        path = Path(str(data.file_like))
+        opener: Any = igzip.open if path.suffix.endswith("gz") else io.open
+        with opener(path, "rb") as stream:
+            layout = ((self.grid.size, self.n_volumes), data.dtype, data.offset)
+            volumes = ArrayProxy(stream, layout, mmap=False)
+            for span in spans:
+                yield volumes[:, span].T, float(data.slope), float(data.inter)
+            stream.read(1)  # gzip verifies its checksum only on reaching the end.
+
+    def read(self, locations: Array | None = None) -> Array:
+        """All values at ``locations``, as a (volumes, locations) float32 array."""
+        width = self.grid.size if locations is None else len(locations)
+        require_memory(
+            4.0 * self.n_volumes * width,
+            f"{self.name}: {self.n_volumes:,} volumes of {width:,} values",
+            "Use a smaller mask or an atlas.",
+        )
+        values = np.empty((self.n_volumes, width), np.float32)
+        row = 0
+        for chunk in self.chunks(locations):
+            values[row : row + len(chunk)] = chunk
+            row += len(chunk)
+        return values

@@ -1,0 +1,359 @@
+"""From files of region time series, or images and an atlas, to `Scans`."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from nibabel import cifti2
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.scans import Scans
+from bayes_fmri.io import bids
+from bayes_fmri.io.cleaning import (
+    Nuisance,
+    Preprocessing,
+    beside,
+    clean,
+    find_confounds,
+    nuisance_basis,
+    read_nuisance,
+    with_global_signal,
+)
+from bayes_fmri.io.files import FileError, as_list, is_path, map_files, name_of, naming
+from bayes_fmri.io.images import Header, Image, is_image
+from bayes_fmri.io.participants import join_participants
+from bayes_fmri.io.series import ORIENTATIONS, read_series
+from bayes_fmri.io.space import Space, build_space
+from bayes_fmri.io.tables import find_column
+from bayes_fmri.io.timing import per_file, run_timing
+
+_MOTION_TABLES = ("motion.tsv",)  # XCP-D's name for a run's motion and displacement.
+
+
+@dataclass(frozen=True)
+class Series:
+    """One file's (time, regions) values and what goes with them."""
+
+    name: str
+    values: Array
+    regions: Sequence[Hashable] | None
+    tr: float | None
+    censored: Array
+
+
+@dataclass(frozen=True)
+class ScanFile:
+    """Everything needed to read one scan, here or on another machine."""
+
+    source: Any
+    name: str
+    space: Space | None
+    confounds: Any
+    displacement: Any
+    tr: float | None
+    override_tr: bool
+    orientation: str | None
+    variable: str | None
+    settings: Preprocessing
+
+    def read(self) -> Series:
+        """Read, clean and censor the scan."""
+        with naming(self.name):
+            values, regions, header = self._values()
+            tr = run_timing(self.source, header, self.tr, self.override_tr)[0]
+            if np.isinf(values).any():
+                raise ValueError(f"volume {np.argwhere(np.isinf(values))[0, 0]} is infinite.")
+            nuisance = read_nuisance(
+                self.confounds, len(values), self.settings, self.name, self.displacement
+            )
+            nuisance = replace(nuisance, censored=nuisance.censored | np.isnan(values).all(axis=1))
+            sizes = None if self.space is None else self.space.sizes
+            values = _cleaned(
+                values, with_global_signal(nuisance, values, sizes), tr, self.settings
+            )
+        return Series(self.name, values, regions, tr, nuisance.censored)
+
+    def _values(self) -> tuple[Array, Sequence[Hashable] | None, Header | None]:
+        if self.space is None:
+            return *read_series(self.source, self.orientation, self.variable), None
+        image = Image(self.source, self.name)
+        if image.n_volumes < 2:
+            raise ValueError("it holds one map, not a time series.")
+        values = self.space.read(image)
+        # Outside the field of view an image is zero throughout: nothing was measured there.
+        values[:, ~values.any(axis=0)] = np.nan
+        return values, self.space.features.tolist(), image.header
+
+
+def read_scans(
+    paths: Any,
+    *,
+    participants: Any = None,
+    atlas: Any = None,
+    orientation: str | None = None,
+    tr: Any = None,
+    max_fd: float | None = None,
+    regions: Iterable[Hashable] | None = None,
+    n_jobs: int | None = None,
+    **options: Any,
+) -> Scans:
+    """Read region time series from tables, arrays, or images with an atlas.
+
+    Regions align by label: one that a scan lacks is NaN there.
+
+    Parameters
+    ----------
+    paths : path, image, folder, wildcard, or a list of them
+        TSV, CSV, .1D or whitespace text, .npy, .mat, CIFTI parcel series, GIFTI, or NIfTI and
+        dense CIFTI with an atlas. A folder is searched for XCP-D's tables or fMRIPrep's runs.
+    participants : path or DataFrame, optional
+        A table with a row per person, joined by id into ``scans.metadata``.
+    atlas : path, image, integer array, or an atlas fetched by nilearn, optional
+        The regions to average images within. A NIfTI atlas is resampled to each image's grid.
+    orientation : {"time-by-regions", "regions-by-time"}, optional
+        Needed for a table or array that has no region names.
+    tr : float, sequence or str, optional
+        Seconds per volume: one for all, one per file, or a column of ``participants``. By default
+        what headers and sidecars say; unknown for a table that has neither.
+    max_fd : float, optional
+        Censor volumes whose framewise displacement exceeds this many millimetres.
+    regions : sequence, optional
+        Names for the regions of files that have none; for other files, the regions to keep.
+    n_jobs : int, optional
+        Files read at once; by default up to four. A joblib backend in force is used.
+
+    Other Parameters
+    ----------------
+    ids : sequence, optional
+        Whose each scan is. By default the name's ``sub-`` label, or the id of ``participants``
+        that stands as a word in the name of the file or its folder.
+    id_column : str, optional
+        The column of ``participants`` that holds ids, if it has no usual name.
+    variable : str, optional
+        The variable to read from a .mat file that holds several tables.
+    displacement : path, array, or a list of them, optional
+        Each scan's framewise displacement, for ``max_fd``. By default it comes from
+        ``confounds``, or from the fMRIPrep or XCP-D table beside the file.
+    confounds : "auto", None, path, table, or a list of them, default "auto"
+        Tables to regress out. "auto" takes fMRIPrep's for images that need an atlas.
+    detrend, standardize : bool, default False
+        Remove a line from each region, and z-score it.
+    mask, atlas_labels, select, confound_columns, global_signal, high_pass, override_tr
+        As in `read_trials`.
+
+    Returns
+    -------
+    Scans
+    """
+    files, metadata = plan_scans(
+        paths,
+        participants=participants,
+        atlas=atlas,
+        orientation=orientation,
+        tr=tr,
+        max_fd=max_fd,
+        **options,
+    )
+    series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs))
+    return as_scans(series, metadata, regions)
+
+
+def plan_scans(
+    paths: Any,
+    *,
+    participants: Any = None,
+    ids: Any = None,
+    id_column: str | None = None,
+    atlas: Any = None,
+    atlas_labels: Any = None,
+    mask: Any = None,
+    select: Mapping[str, Any] | None = None,
+    orientation: str | None = None,
+    variable: str | None = None,
+    tr: Any = None,
+    override_tr: bool = False,
+    confounds: Any = "auto",
+    displacement: Any = None,
+    max_fd: float | None = None,
+    confound_columns: Any = None,
+    global_signal: bool = False,
+    high_pass: float | None = None,
+    detrend: bool = False,
+    standardize: bool = False,
+) -> tuple[list[ScanFile], pd.DataFrame]:
+    """The files that `read_scans` reads, and a row of metadata for each."""
+    if orientation not in (None, *ORIENTATIONS):
+        raise ValueError(f"orientation must be one of {ORIENTATIONS}, not {orientation!r}.")
+    if displacement is not None and max_fd is None:
+        raise ValueError("displacement needs max_fd, the millimetres above which to censor.")
+    settings = Preprocessing(
+        detrend=detrend,
+        standardize=standardize,
+        high_pass=high_pass,
+        confound_columns=confound_columns,
+        global_signal=global_signal,
+        max_fd=max_fd,
+    )
+    sources = _find_scans(paths, atlas, select or {})
+    names = [name_of(source, f"Scan {position}") for position, source in enumerate(sources)]
+    metadata = _metadata(sources, ids, participants, id_column)
+    if isinstance(tr, str):
+        if (column := find_column(metadata, tr)) is None:
+            raise ValueError(f"tr={tr!r} is no column of the participants table: {list(metadata)}.")
+        tr = metadata[column]
+    spaces = _spaces(sources, names, mask, atlas, atlas_labels)
+    if atlas is None and isinstance(confounds, str) and confounds == "auto":
+        confounds = None  # Region series come from a pipeline that has cleaned them already.
+    tables = find_confounds(sources, confounds)
+    motion = _displacements(sources, tables, displacement) if max_fd else [None] * len(sources)
+    own = zip(sources, names, spaces, tables, motion, per_file(tr, len(sources)), strict=True)
+    return [ScanFile(*each, override_tr, orientation, variable, settings) for each in own], metadata
+
+
+def _find_scans(paths: Any, atlas: Any, select: Mapping[str, Any]) -> list[Any]:
+    kinds = (bids.BOLD,) if atlas is not None else (*zip(bids.TIME_SERIES), bids.BOLD)
+    sources: list[Any] = []
+    for source in as_list(paths):
+        if not is_path(source) and not is_image(source):
+            raise TypeError("read_scans takes files or images. For arrays, use Scans(arrays).")
+        if is_path(source) and source.is_dir():
+            found = bids.find_files(source, *kinds, select=select)
+            sources += bids.one_version(found, source, select)
+        else:
+            sources += bids.selected([source], select) if select else [source]
+    if not sources:
+        raise ValueError(f"No file matches select={dict(select)}.")
+    return sources
+
+
+def _metadata(sources: list[Any], ids: Any, participants: Any, id_column: str | None) -> Any:
+    metadata = bids.describe(sources)
+    if ids is not None:
+        ids = [ids] if np.isscalar(ids) else list(ids)
+        if len(ids) != len(sources):
+            raise ValueError(f"ids has {len(ids)} entries for {len(sources)} files.")
+        metadata["subject"] = ids
+    bids.refuse_duplicates(sources, metadata)
+    if participants is not None:
+        metadata = join_participants(metadata, sources, participants, id_column)
+    if "run" in metadata and metadata["run"].notna().all():
+        metadata["run"] = metadata["run"].tolist()
+    return metadata.assign(file=[str(source) if is_path(source) else None for source in sources])
+
+
+def _spaces(
+    sources: list[Any], names: list[str], mask: Any, atlas: Any, atlas_labels: Any
+) -> list[Space | None]:
+    """Each image's regions. The atlas is resampled once per distinct grid."""
+    built: list[Space] = []
+    spaces: list[Space | None] = []
+    for source, name in zip(sources, names, strict=True):
+        if not is_image(source):
+            if atlas is not None or mask is not None:
+                raise FileError(f"{name}: this is no image, so atlas and mask do not apply.")
+            spaces.append(None)
+            continue
+        image = Image(source, name)
+        dense = image.grid.kind == "NIfTI" or (
+            image.grid.kind == "CIFTI" and isinstance(image.grid.axis, cifti2.BrainModelAxis)
+        )
+        if dense and atlas is None and mask is None:
+            raise FileError(f"{name}: this holds voxels or vertices. Pass atlas= to get regions.")
+        space = next((old for old in built if not old.grid.difference(image.grid)), None)
+        if space is None:
+            built.append(space := build_space(image, mask, atlas, atlas_labels))
+        spaces.append(space)
+    return spaces
+
+
+def _displacements(sources: list[Any], confounds: list[Any], given: Any) -> list[Any]:
+    if given is not None:
+        one_scan = not is_path(given) and all(isinstance(n, float | int) for n in given)
+        return bids.pair(sources, [given] if one_scan else given, "displacement")
+    return [
+        beside(source, bids.CONFOUNDS) or beside(source, _MOTION_TABLES) if table is None else None
+        for source, table in zip(sources, confounds, strict=True)
+    ]
+
+
+def _cleaned(values: Array, nuisance: Nuisance, tr: float | None, settings: Preprocessing) -> Array:
+    if not any(
+        [nuisance.regressors.size, settings.detrend, settings.standardize, settings.high_pass]
+    ):
+        return values
+    usable = np.isfinite(values) & ~nuisance.censored[:, None]
+    cleaned = np.full_like(values, np.nan)
+    # Regions with gaps of their own are fitted on the volumes that they have.
+    patterns, which = np.unique(usable, axis=1, return_inverse=True)
+    for number, kept in enumerate(patterns.T):
+        if kept.any():
+            basis = nuisance_basis(nuisance.regressors, kept, tr, settings)
+            cleaned[:, which == number] = clean(values[:, which == number], basis, kept, settings)
+    return cleaned
+
+
+def as_scans(
+    series: list[Series], metadata: pd.DataFrame, regions: Iterable[Hashable] | None
+) -> Scans:
+    """Line the files' regions up by label, with NaN for those that a file lacks."""
+    regions = _all_regions(series) if regions is None else list(regions)
+    trs = [np.nan if one.tr is None else one.tr for one in series]
+    return Scans(
+        [_aligned(one, regions) for one in series],
+        tr=None if np.isnan(trs).all() else trs,
+        regions=regions,
+        metadata=metadata,
+        censor=[one.censored for one in series],
+    )
+
+
+def _all_regions(series: list[Series]) -> list[Hashable]:
+    bare = [one for one in series if one.regions is None]
+    if len(bare) == len(series):
+        return list(range(series[0].values.shape[1]))
+    if bare:
+        raise FileError(
+            f"{bare[0].name}: it has no region names, though other files do. Name its regions, in "
+            "order, with regions=."
+        )
+    # The fullest list comes first, so the order is the atlas's even if the first scan has gaps.
+    lists = sorted(dict.fromkeys(tuple(one.regions or ()) for one in series), key=len, reverse=True)
+    names: dict[str, Hashable] = {}
+    for regions in lists:
+        for key, region in zip(_keys(regions), regions, strict=True):
+            names.setdefault(key, region)
+    fullest = set(_keys(lists[0]))
+    for one in series:
+        if 2 * len(fullest.intersection(_keys(one.regions or ()))) < len(one.regions or ()):
+            raise FileError(
+                f"{one.name}: most of its regions, such as {list(one.regions or ())[:3]}, are not "
+                f"among those of the other files, such as {list(lists[0][:3])}. Is it another atlas?"
+            )
+    return list(names.values())
+
+
+def _keys(regions: Sequence[Hashable]) -> list[str]:
+    """Names without regard to letter case, unless only case tells two of them apart."""
+    names = [str(region) for region in regions]
+    folded = [name.casefold() for name in names]
+    return folded if len(set(folded)) == len(set(names)) else names
+
+
+def _aligned(one: Series, regions: list[Hashable]) -> Array:
+    if one.regions is None:
+        if one.values.shape[1] != len(regions):
+            raise FileError(
+                f"{one.name}: it has {one.values.shape[1]} regions where {len(regions)} are "
+                "expected, and no names to say which differ. Is the orientation right?"
+            )
+        return one.values
+    if list(one.regions) == regions:
+        return one.values
+    own, wanted = [str(name) for name in one.regions], [str(name) for name in regions]
+    columns = pd.Index(own).get_indexer(wanted)
+    columns = np.where(columns < 0, pd.Index(_keys(own)).get_indexer(_keys(wanted)), columns)
+    if (columns < 0).all():
+        raise FileError(f"{one.name}: it has none of the regions {regions[:3]}, but {own[:3]}.")
+    return np.where(columns >= 0, one.values[:, columns], np.nan)

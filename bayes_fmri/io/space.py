@@ -1,0 +1,331 @@
+"""Which locations of an image the features are, and the way back to an image."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from nibabel import cifti2
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.io.cleaning import Preprocessing
+from bayes_fmri.io.files import FileError, PathLike, is_path, name_of, naming
+from bayes_fmri.io.images import Grid, Image, is_image
+from bayes_fmri.io.results import atomically
+from bayes_fmri.io.tables import find_column, number_columns, read_table
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Space:
+    """The mask or atlas, grid and preprocessing that features came from.
+
+    It is ``trials.space``, travels in ``X.attrs["space"]``, and becomes a fitted model's
+    ``space_``. Two are equal when their features mean the same.
+
+    Attributes
+    ----------
+    grid : Grid
+        The kind of image, its shape and its affine.
+    locations : array of shape (n_locations,)
+        The voxels or vertices that are read.
+    membership : array of shape (n_locations,), or None
+        With an atlas, the feature that each location is averaged into.
+    regions : tuple, or None
+        With an atlas, the name of each feature.
+    preprocessing : Preprocessing, or None
+        None for beta images, which are read as they are.
+    """
+
+    grid: Grid
+    locations: Array
+    membership: Array | None = None
+    regions: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+
+    @cached_property
+    def features(self) -> pd.Index:
+        """The features' names: regions, ``i_j_k`` for voxels, or numbered vertices."""
+        return pd.Index(self.regions or self.grid.names(self.locations), name="feature")
+
+    @property
+    def sizes(self) -> Array | None:
+        """With an atlas, the number of locations in each region."""
+        if self.membership is None or self.regions is None:
+            return None
+        return np.bincount(self.membership, minlength=len(self.regions))
+
+    def difference(self, other: object) -> str | None:
+        """How ``other`` differs, in words, or None if its features mean the same."""
+        if other is self:
+            return None
+        if not isinstance(other, Space):
+            return "it was not read from images"
+        if grids := self.grid.difference(other.grid):
+            return f"another space: {grids}"
+        if self.regions != other.regions or not np.array_equal(self.membership, other.membership):  # type: ignore[arg-type]
+            return "another atlas"
+        if not np.array_equal(self.locations, other.locations):
+            shared = len(np.intersect1d(self.locations, other.locations))
+            return f"another mask, which shares {shared} of {len(self.locations)} locations"
+        if self.preprocessing == other.preprocessing:
+            return None
+        if self.preprocessing is None or other.preprocessing is None:
+            return "beta images against trials cut from runs"
+        ours, theirs = asdict(self.preprocessing), asdict(other.preprocessing)
+        changes = [f"{k}={theirs[k]!r} against {v!r}" for k, v in ours.items() if theirs[k] != v]
+        return "other preprocessing: " + ", ".join(changes)
+
+    def __eq__(self, other: object) -> bool:
+        return self.difference(other) is None
+
+    def __hash__(self) -> int:
+        return hash((self.grid.shape, len(self.locations)))
+
+    def __deepcopy__(self, memo: Any) -> "Space":
+        return self  # pandas deep-copies attrs on most operations, and this never changes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "features"}
+
+    def __repr__(self) -> str:
+        what = f"{len(self.regions)} regions" if self.regions else f"{len(self.locations)} features"
+        return f"Space({what} of a {self.grid.kind} grid {self.grid.shape})"
+
+    def read(self, image: Image) -> Array:
+        """The (volumes, features) values of an image. A region's mean skips NaN."""
+        if self.membership is None or self.sizes is None:
+            return image.read(self.locations)
+        count = len(self.locations)
+        members = scipy.sparse.csc_array(
+            (np.ones(count), self.membership, np.arange(count + 1)), (len(self.sizes), count)
+        )
+        means = []
+        for chunk in image.chunks(self.locations):
+            sums, sizes = members @ chunk.T, self.sizes[:, None]
+            if not np.isfinite(sums).all():
+                present = np.isfinite(chunk.T)
+                sums, sizes = members @ np.where(present, chunk.T, 0), members @ present
+            means.append((sums / np.where(sizes > 0, sizes, np.nan)).T)
+        return np.concatenate(means).astype(np.float32)
+
+    def to_image(self, values: Any, background: float = 0.0) -> Any:
+        """Put per-feature values back into an image of the kind they came from.
+
+        Parameters
+        ----------
+        values : array, Series, DataFrame or DataArray of shape (n_features,) or (..., n_features)
+            Values labelled with feature names are placed by name and may cover only some.
+        background : float
+            The value of every other location.
+
+        Returns
+        -------
+        Nifti1Image, Cifti2Image or GiftiImage
+            One map, or one per row of ``values``.
+        """
+        maps, names = self._as_maps(values, background)
+        full = np.full((len(maps), self.grid.size), background, np.float32)
+        full[:, self.locations] = maps if self.membership is None else maps[:, self.membership]
+        return self.grid.to_image(full, names)
+
+    def write_image(self, values: Any, stem: PathLike) -> str:
+        """Write `to_image` to ``stem`` plus the extension of its kind, and return that path."""
+        from isal import igzip
+
+        path = f"{stem}{self.grid.extension}"
+        content = self.to_image(values).to_bytes()
+        with atomically(path) as scratch:
+            scratch.write_bytes(igzip.compress(content, mtime=0) if path[-3:] == ".gz" else content)
+        return path
+
+    def mask_image(self) -> Any:
+        """An image that is 1 at the locations that are read, as ``Graph.from_mask`` takes."""
+        return self.to_image(np.ones(len(self.features)))
+
+    def _as_maps(self, values: Any, background: float) -> tuple[Array, list[str] | None]:
+        labels = rows = None
+        if "feature" in getattr(values, "dims", ()):
+            values = values.transpose(..., "feature")
+            labels = values.indexes.get("feature")
+            rows = values.indexes.get(values.dims[0]) if values.ndim == 2 else None
+        elif isinstance(values, pd.Series):
+            labels = values.index
+        elif isinstance(values, pd.DataFrame):
+            values = values.T if values.index.isin(self.features).all() else values
+            labels, rows = values.columns, values.index
+        array = np.asarray(values, dtype=np.float32)
+        maps = array.reshape(-1, array.shape[-1] if array.ndim else 1)
+        if labels is not None and len(labels) and isinstance(labels[0], str):
+            positions = self.features.get_indexer(labels)
+            if (positions < 0).any():
+                raise ValueError(
+                    f"The values name {labels[positions.argmin()]!r}, which is no feature of "
+                    f"{self}. They come from another mask or atlas."
+                )
+            maps, given = np.full((len(maps), len(self.features)), background, np.float32), maps
+            maps[:, positions] = given
+        elif maps.shape[1] != len(self.features):
+            raise ValueError(
+                f"The values have shape {array.shape}, but the last axis must hold the "
+                f"{len(self.features)} features."
+            )
+        if array.ndim == 1:
+            return maps, None
+        return maps, [str(row) for row in (range(len(maps)) if rows is None else rows)]
+
+
+def build_space(image: Image, mask: Any, atlas: Any = None, atlas_labels: Any = None) -> Space:
+    """The features that a mask, an atlas or both pick on the grid of ``image``.
+
+    Every region of the atlas is listed, even one with no location left on this grid.
+    """
+    grid = image.grid
+    inside = np.ones(grid.size, bool) if mask is None else read_mask(mask, image)
+    if atlas is not None:
+        codes, names = _read_atlas(atlas, atlas_labels, image)
+        inside = inside & np.isin(codes, list(names))
+    elif atlas_labels is not None:
+        raise ValueError("atlas_labels names the regions of an atlas; pass atlas= too.")
+    if not inside.any():
+        culprit = name_of(mask, "The mask") if atlas is None else name_of(atlas, "The atlas")
+        raise FileError(f"{culprit}: it is empty over {image.name}. Is it in another space?")
+    if atlas is not None:
+        locations = np.flatnonzero(inside)
+        membership = np.searchsorted(list(names), codes[locations])
+        return Space(grid, locations, membership, tuple(names.values()))
+    # The last axis runs fastest, as in nilearn's maskers and in ``mask.nonzero()``.
+    voxels = np.nonzero(inside.reshape(grid.shape, order="F"))
+    return Space(grid, np.ravel_multi_index(voxels, grid.shape, order="F"))
+
+
+def without_empty_regions(space: Space) -> Space:
+    """Drop the regions that have no location on the grid."""
+    if space.membership is None or space.regions is None:
+        return space
+    used, membership = np.unique(space.membership, return_inverse=True)
+    regions = tuple(space.regions[region] for region in used)
+    return Space(space.grid, space.locations, membership, regions)
+
+
+def read_mask(mask: Any, image: Image) -> Array:
+    """True for each location of ``image`` that ``mask`` covers."""
+    values = _one_map(mask, image, "mask")
+    levels = np.unique(values[values != 0])
+    if len(levels) > 1 and not np.allclose(levels, levels[-1], rtol=1e-3):
+        raise FileError(
+            f"{name_of(mask, 'The mask')}: a mask holds 0 and one other value, but this has "
+            f"{len(levels)} others. Threshold it, or pass it as atlas= if it numbers regions."
+        )
+    inside: Array = values != 0
+    return inside
+
+
+def _one_map(source: Any, image: Image, role: str) -> Array:
+    """The values of a mask or atlas at each location of ``image``."""
+    grid = image.grid
+    if not is_path(source) and not is_image(source):
+        if np.shape(source) != grid.shape:
+            raise ValueError(
+                f"The {role} has shape {np.shape(source)}, but {image.name} has {grid.shape}."
+            )
+        return np.nan_to_num(np.asarray(source, dtype=np.float64).ravel(order="F"))
+    own = Image(source, f"The {role}")
+    if own.n_volumes != 1:
+        raise FileError(f"{own.name}: a {role} is one map, but this has {own.n_volumes}.")
+    values = np.nan_to_num(own.read()[0])
+    difference = grid.difference(own.grid)
+    if difference is None:
+        return values
+    if own.grid.kind == grid.kind == "NIfTI" and role == "atlas":
+        from nilearn.image import resample_img
+
+        volume = nib.Nifti1Image(values.reshape(own.grid.shape, order="F"), own.grid.affine)
+        with naming(own.name):
+            resampled = resample_img(volume, grid.affine, grid.shape, interpolation="nearest")
+        return np.asarray(resampled.dataobj).ravel(order="F")
+    if own.grid.kind == grid.kind == "CIFTI" and _same_meshes(own.grid.axis, grid.axis):
+        positions = _grayordinates(own.grid.axis).get_indexer(_grayordinates(grid.axis))
+        return np.where(positions >= 0, values[positions], 0)
+    hint = " Resample it with nilearn.image.resample_to_img." if grid.kind == "NIfTI" else ""
+    raise FileError(
+        f"{own.name}: the {role} is in another space than {image.name}: {difference}.{hint}"
+    )
+
+
+def _same_meshes(first: Any, second: Any) -> bool:
+    """Whether two CIFTI axes differ only in what they cover, such as the medial wall."""
+    if not all(isinstance(axis, cifti2.BrainModelAxis) for axis in (first, second)):
+        return False
+    if first.affine is not None and second.affine is not None:
+        volumes = [Grid("NIfTI", axis.volume_shape, axis.affine) for axis in (first, second)]
+        if volumes[0].difference(volumes[1]):
+            return False
+    return all(second.nvertices.get(name, n) == n for name, n in first.nvertices.items())
+
+
+def _grayordinates(axis: Any) -> pd.MultiIndex:
+    return pd.MultiIndex.from_arrays([axis.name, axis.vertex, *axis.voxel.T])
+
+
+def _read_atlas(atlas: Any, labels: Any, image: Image) -> tuple[Array, dict[int, str]]:
+    """Each location's region number, and the names by ascending number."""
+    if isinstance(atlas, Mapping):  # What nilearn's fetchers return.
+        labels = atlas.get("lut", atlas.get("labels")) if labels is None else labels
+        atlas = atlas["maps"]
+    codes = _one_map(atlas, image, "atlas")
+    stored, own = codes, None
+    if is_path(atlas) or is_image(atlas):
+        own = Image(atlas)
+        stored = np.nan_to_num(own.read()[0])
+    numbers = np.sort(pd.unique(stored))
+    numbers = numbers[numbers > 0]
+    if (np.abs(numbers - np.rint(numbers)) > 1e-3).any():
+        raise FileError(
+            f"{name_of(atlas, 'The atlas')}: an atlas holds whole region numbers, but this has "
+            "fractions. Was it resampled with interpolation?"
+        )
+    present = [int(number) for number in np.unique(np.rint(numbers))]
+    with naming(name_of(labels, "atlas_labels")):
+        names = _stored_names(own) if labels is None else _given_names(labels, present)
+        if labels is not None and (unnamed := [n for n in present if n not in names]):
+            raise ValueError(f"there is no name for the atlas's region {unnamed[0]}.")
+    chosen = {number: names.get(number, str(number)) for number in present}
+    # Some atlases give a left and a right region one name.
+    counts = Counter(chosen.values())
+    unique = {n: name if counts[name] == 1 else f"{name}_{n}" for n, name in chosen.items()}
+    return np.rint(codes).astype(np.int64), unique
+
+
+def _stored_names(atlas: Image | None) -> dict[int, str]:
+    if atlas is not None and atlas.grid.kind == "GIFTI":
+        return dict(atlas.image.labeltable.get_labels_as_dict())
+    if atlas is not None and atlas.grid.kind == "CIFTI":
+        axis = atlas.image.header.get_axis(0)
+        if isinstance(axis, cifti2.LabelAxis):
+            return {number: name for number, (name, _) in axis.label[0].items()}
+    return {}
+
+
+def _given_names(labels: Any, present: list[int]) -> dict[int, str]:
+    if is_path(labels) or isinstance(labels, pd.DataFrame):
+        table = read_table(labels)
+        number, name = find_column(table, "index", "id"), find_column(table, "name", "label")
+        if number is None or name is None:
+            raise ValueError(f"it needs the columns index and name, but has {list(table.columns)}.")
+        if table[number].duplicated().any():
+            raise ValueError("a region number appears twice.")
+        labels = dict(zip(number_columns(table, [number])[:, 0], table[name], strict=True))
+    if isinstance(labels, Mapping):
+        return {int(number): str(name) for number, name in labels.items()}
+    names = [str(name) for name in labels]
+    names = names[1:] if names and names[0].casefold() == "background" else names
+    if len(names) == max(present, default=0):
+        return dict(enumerate(names, start=1))
+    if len(names) != len(present):
+        raise ValueError(f"there are {len(names)} names for the atlas's {len(present)} regions.")
+    return dict(zip(present, names, strict=True))
