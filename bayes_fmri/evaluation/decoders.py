@@ -65,7 +65,7 @@ class FittedDecoder:
             if isinstance(final, _PerSubject):
                 finals[name] = _fit(final, X, examples, rows)
             elif hasattr(final, "partial_fit"):
-                batch = _for(final, X, examples, rows), _targets(X, examples, rows)
+                batch = _for_final(final, X, examples, rows), _targets(X, examples, rows)
                 finals[name] = deepcopy(final).partial_fit(*batch)
             else:
                 finals[name] = _fit(final, self._features(examples, every), examples, every)
@@ -121,22 +121,24 @@ def confounds_decoder(names: list[str], examples: Examples) -> Decoder:
 
 
 def _decoder(name: str, estimator: Any, X: Any, examples: Examples) -> Decoder:
-    estimator = clone(estimator)
-    if examples.effects.types:
-        formula = " + ".join("/".join(columns) for columns in examples.effects.types)
-        unset = [key for key, value in settings(estimator, "effects").items() if value is None]
-        estimator.set_params(**dict.fromkeys(unset, formula))
-    *steps, final = _flatten(estimator)
+    *steps, final = _flatten(_with_effects(estimator, examples))
     rows = np.arange(len(examples.y))
     # What treats each row on its own cannot leak, so it runs once and not in every fold.
     while steps and getattr(steps[0], "row_wise", False):
         step = steps.pop(0)
         X = step.fit_transform(_for(step, X, examples, rows))
-    if isinstance(X, pd.DataFrame) and X.dtypes.nunique() == 1 and X.dtypes.iloc[0].kind == "f":
+    if _is_matrix(X):
         X = pd.DataFrame(np.ascontiguousarray(X), X.index, X.columns, copy=False)
     elif isinstance(X, list) and np.ndim(X[0]) == 1:
         X = np.asarray(X)
     return Decoder(X.tocsr() if sparse.issparse(X) else X, steps, {name: final})
+
+
+def _with_effects(estimator: Any, examples: Examples) -> Any:
+    """Copy the estimator, telling the models in it which labels are domains unless they know."""
+    formula = " + ".join("/".join(columns) for columns in examples.effects.types)
+    unset = [key for key, value in settings(estimator, "effects").items() if value is None]
+    return clone(estimator).set_params(**dict.fromkeys(unset, formula or None))
 
 
 def _flatten(estimator: Any) -> list[Any]:
@@ -157,7 +159,7 @@ def _named_baseline(name: str, X: Any, examples: Examples) -> Any:
         estimator = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), ridge)
     else:
         estimator = models.HierarchicalGNB(method=name)
-    return _PerSubject(estimator) if name == _OWN else estimator
+    return _PerSubject(estimator) if name == _OWN else _with_effects(estimator, examples)
 
 
 def _fit(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
@@ -170,7 +172,7 @@ def _fit(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
         options["groups"] = unit_codes(examples, "subject" if by_subject else "run")[rows]
     with _keeping_index(final):
         return clone(final).fit(
-            _for(final, X, examples, rows), _targets(X, examples, rows), **options
+            _for_final(final, X, examples, rows), _targets(X, examples, rows), **options
         )
 
 
@@ -178,7 +180,7 @@ def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
     """Return ``predicted`` and, where the estimator gives them, probabilities and a score."""
     if isinstance(final, _PerSubject):
         return _predict_per_subject(final, X, examples, rows)
-    X = _for(final, X, examples, rows)
+    X = _for_final(final, X, examples, rows)
 
     def call(method: str) -> Array:
         with _keeping_index(final):
@@ -213,6 +215,7 @@ def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
 
 def _predict_per_subject(own: _PerSubject, X: Any, examples: Examples, rows: Array) -> Prediction:
     assert own.rows is not None
+    examples = replace(examples, index=pd.RangeIndex(len(examples.y)))  # One subject, one domain.
     prediction: Prediction = {}
     for subject in np.unique(examples.subjects[rows]):
         train = np.flatnonzero(examples.subjects[own.rows] == subject)
@@ -243,10 +246,9 @@ def _take(X: Any, rows: Array) -> Any:
             for (key, values), part, end in zip(X.items(), parts, ends, strict=True)
             if len(part)
         }
+    if _is_matrix(X):  # iloc would leave the values in column order.
+        return pd.DataFrame(X.to_numpy()[rows], X.index[rows], X.columns, copy=False)
     if isinstance(X, pd.DataFrame):
-        values = X.to_numpy()
-        if values.flags.c_contiguous and values.dtype.kind == "f":  # iloc would transpose it.
-            return pd.DataFrame(values[rows], X.index[rows], X.columns, copy=False)
         return X.iloc[rows]
     return [X[row] for row in rows] if isinstance(X, list | tuple) else X[rows]
 
@@ -265,6 +267,19 @@ def _for(estimator: Any, X: Any, examples: Examples, rows: Array) -> Any:
     if isinstance(X, pd.DataFrame):
         return X.set_axis(examples.index[rows])
     return pd.DataFrame(X, examples.index[rows], copy=False) if X.ndim == 2 else X
+
+
+def _for_final(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
+    """As ``_for``, but spare scikit-learn's plain estimators their slow check of each column."""
+    plain = type(final).__module__.startswith("sklearn.") and all(
+        value is None or np.isscalar(value) for value in final.get_params(deep=False).values()
+    )
+    return X.to_numpy() if plain and _is_matrix(X) else _for(final, X, examples, rows)
+
+
+def _is_matrix(X: Any) -> bool:
+    """Whether ``X`` is a DataFrame of floats and nothing else."""
+    return isinstance(X, pd.DataFrame) and all(dtype.kind == "f" for dtype in X.dtypes.unique())
 
 
 def _is_ours(estimator: Any) -> bool:

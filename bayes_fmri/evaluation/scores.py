@@ -72,7 +72,7 @@ def summarize_methods(
             gain = samples[MODEL, *rest][metric] - scores[metric]
             scores = scores.assign(gain=-gain if metric in LOSSES else gain)
         errors = np.sqrt(n_units - 1) * scores.iloc[1:].std(ddof=0)
-        row = {}
+        row: dict[str, float] = {}
         for name in scores:
             row |= {name: scores[name].iloc[0], f"{name}_se": errors[name]}
         rows.append(row)

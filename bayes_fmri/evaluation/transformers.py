@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import TransformerMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.estimator import Estimator
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads
+from bayes_fmri.data.domains import check_row_order, encode
+from bayes_fmri.data.features import check_features, refuse_infinity
 
-_FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
 _BLOCK_VALUES = 2**18
 
 
@@ -38,10 +39,16 @@ class _Transformer(TransformerMixin, Estimator, ABC):  # type: ignore[misc]
     def _rename(self, columns: pd.Index) -> pd.Index:
         """Name the output columns, given the input's."""
 
+    def _check(self, X: ArrayLike, *, reset: bool) -> Array:
+        values = check_features(self, X, reset=reset)
+        if np.isinf(values).any():
+            refuse_infinity(values)
+        return values
+
     def transform(self, X: ArrayLike) -> Any:
         """Transform ``X`` (examples x features); a DataFrame keeps its index."""
         check_is_fitted(self)
-        values = self._apply(validate_data(self, X, reset=False, **_FLOATS))
+        values = self._apply(self._check(X, reset=False))
         if isinstance(X, pd.DataFrame):
             return pd.DataFrame(values, X.index, self._rename(X.columns), copy=False)
         return values
@@ -96,9 +103,12 @@ class FisherMedianSelector(_Transformer):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Score the columns of ``X`` (examples x features) against the classes ``y``."""
         _check_count("k", self.k)
-        values, labels = validate_data(self, X, y, **_FLOATS)
+        labels = validate_data(self, y=y)
+        values = self._check(X, reset=True)
+        check_consistent_length(values, labels)
+        check_row_order(X, y, "y")
         check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
+        classes, codes = encode(labels, "values of y")
         if len(classes) < 2:
             raise ValueError("Separability needs two classes or more; y has one class.")
         members = [np.flatnonzero(codes == code) for code in range(len(classes))]
@@ -159,25 +169,22 @@ class TrialNormalizer(_Transformer):
         """Check ``X`` (trials x volumes * voxels) and the settings."""
         if self.across not in ("voxels", "time", "both"):
             raise ValueError(f"across={self.across!r} must be 'voxels', 'time' or 'both'.")
-        _by_volume(validate_data(self, X, **_FLOATS), self.n_volumes)
+        _by_volume(self._check(X, reset=True), self.n_volumes)
         if self.across == "time" and self.n_volumes == 1:
             raise ValueError("across='time' needs several volumes per trial: set n_volumes.")
         return self
 
     def _apply(self, values: Array) -> Array:
-        axis = {"voxels": (2,), "time": (1,), "both": (1, 2)}[self.across]
-        scored = np.empty(values.shape, values.dtype)
-
-        def score(rows: slice) -> None:
-            trials = _by_volume(values[rows], self.n_volumes).astype(np.float64)
-            # Measured from one of its own values, a flat stretch is exactly zero.
-            trials -= np.fmax.reduce(trials, axis=axis, keepdims=True)
-            trials -= _mean(trials, axis)
-            sd = np.sqrt(_mean(trials * trials, axis))
-            scored[rows] = (trials / np.where(sd > 0, sd, 1)).reshape(len(trials), -1)
-
-        map_threads(score, blocks(len(values), _BLOCK_VALUES // values.shape[1]))
-        return scored
+        trials = _by_volume(values, 1 if self.across == "both" else self.n_volumes)
+        trials = trials.swapaxes(1, 2) if self.across == "time" else trials
+        series = np.ascontiguousarray(trials).reshape(-1, trials.shape[2])
+        scored = np.empty_like(series)
+        map_threads(
+            lambda rows: _zscore_rows(series[rows], scored[rows]),
+            blocks(len(series), _BLOCK_VALUES // series.shape[1]),
+        )
+        scored = scored.reshape(trials.shape)
+        return (scored.swapaxes(1, 2) if self.across == "time" else scored).reshape(values.shape)
 
     def _rename(self, columns: pd.Index) -> pd.Index:
         return columns
@@ -201,14 +208,16 @@ class VolumeAverager(_Transformer):
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
         """Check ``X`` (trials x volumes * voxels) and the window."""
-        _by_volume(validate_data(self, X, **_FLOATS), self.n_volumes)
+        _by_volume(self._check(X, reset=True), self.n_volumes)
         stop = self.n_volumes if self.stop is None else self.stop
         if not 0 <= self.start < stop <= self.n_volumes:
             raise ValueError(f"Volumes {self.start} to {stop} are no window of {self.n_volumes}.")
         return self
 
     def _apply(self, values: Array) -> Array:
-        return _mean(_by_volume(values, self.n_volumes)[:, self.start : self.stop], (1,))[:, 0]
+        window = _by_volume(values, self.n_volumes)[:, self.start : self.stop]
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.nansum(window, 1) / np.isfinite(window).sum(1, window.dtype))
 
     def _rename(self, columns: pd.Index) -> pd.Index:
         return pd.RangeIndex(len(columns) // self.n_volumes)
@@ -234,7 +243,7 @@ class RegionAverager(_Transformer):
 
     def fit(self, X: ArrayLike, y: None = None) -> Self:
         """Check ``X`` (examples x voxels) against the labels."""
-        n_voxels = validate_data(self, X, **_FLOATS).shape[1]
+        n_voxels = self._check(X, reset=True).shape[1]
         labels = pd.Series(np.ones(n_voxels, int) if self.labels is None else self.labels)
         if len(labels) != n_voxels:
             raise ValueError(f"There are {len(labels)} region labels for {n_voxels} columns of X.")
@@ -287,14 +296,24 @@ def _median(rows: Array) -> Array:
     return np.asarray((rows[each, (count - 1) // 2] + rows[each, count // 2]) / 2)
 
 
-def _mean(values: Array, axis: tuple[int, ...]) -> Array:
-    """Average over ``axis``, keeping it, skipping NaN, and without a warning when all are NaN."""
-    mean: Array = values.mean(axis=axis, keepdims=True)
-    if np.isnan(mean).any():
-        count = (~np.isnan(values)).sum(axis=axis, keepdims=True)
-        with np.errstate(invalid="ignore"):
-            mean[...] = np.nansum(values, axis=axis, keepdims=True) / count
-    return mean
+@kernel(fastmath=REORDER)
+def _zscore_rows(rows: Array, out: Array) -> None:
+    for row in range(len(rows)):
+        values, origin = rows[row], 0.0
+        # Measured from one of its own values, a flat row is exactly zero.
+        for value in values:
+            if not np.isnan(value):
+                origin = np.float64(value)
+                break
+        count = total = squares = 0.0
+        for column in range(len(values)):
+            seen = not np.isnan(values[column])
+            step = values[column] - origin if seen else 0.0
+            count, total, squares = count + seen, total + step, squares + step * step
+        variance = squares / count - (total / count) ** 2
+        mean, scale = origin + total / count, 1 / np.sqrt(variance) if variance > 0 else 0.0
+        for column in range(len(values)):
+            out[row, column] = (values[column] - mean) * scale
 
 
 def _by_volume(values: Array, n_volumes: int) -> Array:
