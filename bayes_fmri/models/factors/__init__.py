@@ -1,0 +1,1 @@
+"""Sparse factor regression across domains, which need not share their voxels."""

@@ -1,0 +1,407 @@
+"""What the regressor and the classifier have in common."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.base import TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri._runtime.estimator import Estimator
+from bayes_fmri.data.domains import Label, domain_names, match_domains
+from bayes_fmri.data.features import feature_names, select_features
+from bayes_fmri.models.factors import sharing
+from bayes_fmri.models.factors.draws import Layout
+from bayes_fmri.models.factors.fitting import fit_model
+from bayes_fmri.models.factors.inputs import Examples, joined, read_examples
+from bayes_fmri.models.factors.model import Calibration, Domain, by_domain
+from bayes_fmri.models.factors.readout import Belief, Readout
+from bayes_fmri.models.factors.solver import Settings
+from bayes_fmri.models.factors.summary import Summary, summarise
+from bayes_fmri.models.factors.targets import Classes, Numbers, labelled_values
+from bayes_fmri.models.factors.updating import update_model
+
+# Up to this many voxels in all, a fit keeps their scatter matrices, so `sample` needs no rows.
+_SUMMARY_VOXELS = 600
+
+
+class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
+    """The base of ``SparseFactorRegressor`` and ``SparseFactorClassifier``."""
+
+    def __init__(
+        self,
+        max_factors: int = 40,
+        *,
+        effects: str | None = None,
+        max_iter: int = 500,
+        tol: float = 5e-4,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.max_factors = max_factors
+        self.effects = effects
+        self.max_iter = max_iter
+        self.tol = tol
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any, domains: Any = None, stimuli: Any = None) -> Self:
+        """Fit the factors, their loadings and the target.
+
+        Parameters
+        ----------
+        X : array-like, (n_rows, n_features), or a mapping of those
+            A mapping has a table with its own voxels for each subject, or for each
+            ``(study, subject)``.
+        y : array-like, (n_rows,), or a mapping of those
+            NaN or None marks a row without a target; in a mapping, None also marks a subject.
+        domains : array-like or DataFrame, optional
+            Each row's domain, unless ``X`` is a mapping or has the domains in its index.
+        stimuli : array-like, (n_rows,), or a mapping of those, optional
+            Stimulus ids. The n-th showing of a stimulus has the same factor values in every
+            domain. A missing id ties its row to nothing.
+        """
+        return self._fit(X, y, domains, stimuli, None)
+
+    def partial_fit(self, X: Any, y: Any, *, domains: Any = None, stimuli: Any = None) -> Self:
+        """Add domains or rows without the earlier data. Other domains' predictions do not change.
+
+        A new domain with its own voxels gets its own loadings and factors, under the prior learnt
+        from the others and tied to any of their ``stimuli``. A domain on common voxels gets its
+        offset. More rows for a domain that has its voxels to itself update its loadings.
+        """
+        if not hasattr(self, "model_"):
+            return self.fit(X, y, domains, stimuli)
+        started = time.perf_counter()
+        examples, positions = self._read(X, y, domains, stimuli)
+        self.model_ = update_model(self.model_, examples, positions, self._settings())
+        new = [label for label, at in zip(examples.labels, positions, strict=True) if at < 0]
+        self.domains_: list[Label] = self.domains_ + new
+        self.columns_: dict[Label, Any] = self.columns_ | examples.columns
+        self.summary_: Summary | None = None
+        return self._finish(started, new)
+
+    def transform(self, X: Any, domains: Any = None) -> Any:
+        """Return the factors' posterior means, (n_rows, n_factors_), or a mapping of those."""
+        check_is_fitted(self)
+        model, active = self.model_, self._active()
+
+        def scores(beliefs: list[Belief], domain: Domain) -> Array:
+            full = np.zeros((len(beliefs[0].mean), model.n_factors))
+            full[:, model.spaces[domain.space].factors] = beliefs[0].mean * domain.switches
+            return full[:, active]
+
+        return self._infer(X, domains, None, scores)
+
+    def fit_transform(self, X: Any, y: Any, domains: Any = None, stimuli: Any = None) -> Any:
+        """Fit, then ``transform`` the same rows without their targets."""
+        return self.fit(X, y, domains, stimuli).transform(X, domains)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the columns of ``transform``."""
+        check_is_fitted(self)
+        return sharing.factor_names(self.model_)[self._active()].astype(object)
+
+    def covariance(self, domain: Any = None, *, posterior: Any = None) -> pd.DataFrame:
+        """Return the covariance between voxels that the model implies within ``domain``.
+
+        By default the domain is a new one on the common voxels. With a ``posterior`` the result
+        is the mean over its draws, on its features.
+        """
+        check_is_fitted(self)
+        if domain is None and not (self.own_voxels_ and len(self.domains_) > 1):
+            own = self.model_.stranger()
+        else:
+            label = domain if isinstance(domain, tuple) else (domain,)
+            if label not in self.domains_:
+                raise ValueError(f"domain={domain!r} is not among {domain_names(self.domains_)}.")
+            own = self.model_.domains[self.domains_.index(label)]
+        return self._layout().covariance(own, posterior)
+
+    @property
+    def n_factors_(self) -> int:
+        return len(self._active())
+
+    @property
+    def objective_(self) -> Array:
+        return np.array(self.model_.objective)
+
+    @property
+    def sharing_(self) -> pd.DataFrame:
+        return sharing.sharing_table(self.model_, self.effects_, self.domains_)
+
+    @property
+    def variance_explained_(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            sharing.variance_shares(self.model_)[:, self._active()],
+            index=pd.Index(domain_names(self.domains_), name="domain"),
+            columns=pd.Index(self.get_feature_names_out(), name="factor"),
+        )
+
+    @property
+    def loadings_(self) -> Any:
+        return self._maps("loadings")
+
+    @property
+    def inclusion_(self) -> Any:
+        return self._maps("inclusion")
+
+    def to_pymc(
+        self,
+        X: Any = None,
+        y: Any = None,
+        domains: Any = None,
+        stimuli: Any = None,
+        *,
+        features: Any = None,
+    ) -> Any:
+        """Return the same model in PyMC, with the factor values integrated out.
+
+        The loadings, the noise and the target's weights are free, and start at the fast path.
+        The number of factors, their switches, the offsets and the priors stay as fitted.
+
+        Parameters
+        ----------
+        X, y, domains, stimuli : optional
+            The training data. A model with more than 600 voxels in all needs them, and so does
+            one that ``partial_fit`` has changed.
+        features : array-like, slice or a mapping of those, optional
+            The voxels to keep, by name, number or mask.
+
+        Returns
+        -------
+        pymc.Model
+        """
+        from bayes_fmri.models.factors.pymc_model import build_model
+
+        check_is_fitted(self)
+        layout = self._layout(features)
+        if X is not None:
+            examples, positions = self._read(X, y, domains, stimuli, known_only=True)
+            labelled_values(examples.tables)
+            summary = summarise(self.model_, examples.tables, positions, layout.voxels)
+        elif self.summary_ is not None:
+            summary = self.summary_.on(layout.voxels)
+        else:
+            raise ValueError(
+                f"A model with over {_SUMMARY_VOXELS} voxels, or one that partial_fit has changed, "
+                "keeps too little for MCMC. Pass the training data again, as in sample(X, y), and "
+                "choose a few hundred voxels with features=."
+            )
+        return build_model(layout, summary)
+
+    def sample(
+        self,
+        X: Any = None,
+        y: Any = None,
+        domains: Any = None,
+        stimuli: Any = None,
+        *,
+        features: Any = None,
+        sampler: str = "nutpie",
+        draws: int = 1000,
+        tune: int = 500,
+        chains: int = 4,
+        random_state: Seed = None,
+        **sampler_options: Any,
+    ) -> Any:
+        """Sample ``to_pymc`` by NUTS, and align the draws' order and signs with the fast path.
+
+        Parameters
+        ----------
+        X, y, domains, stimuli, features : optional
+            See ``to_pymc``.
+        sampler : {"nutpie", "numpyro", "pymc"}
+        draws, tune, chains : int
+        random_state : int or Generator, optional
+        **sampler_options
+            Such as ``target_accept`` and ``progress``.
+
+        Returns
+        -------
+        DataTree, or InferenceData with PyMC 5
+            Draws of ``loadings``, ``inclusion`` (factor, feature), ``sigma`` (feature) and
+            ``weights`` (group, target, factor).
+        """
+        from bayes_fmri.inference.results import to_result, warn_unless_converged
+        from bayes_fmri.inference.samplers import run_nuts
+        from bayes_fmri.models.factors.pymc_model import REPORTED, starting_values
+
+        model = self.to_pymc(X, y, domains, stimuli, features=features)
+        groups = run_nuts(
+            model,
+            sampler=sampler,
+            draws=draws,
+            tune=tune,
+            chains=chains,
+            random_state=random_state,
+            initvals=starting_values(model),
+            var_names=REPORTED,
+            **sampler_options,
+        )
+        groups["posterior"] = self._layout(features).align(groups["posterior"])
+        warn_unless_converged(groups, ["loadings", "sigma", "weights"])
+        return to_result(groups)
+
+    def map_estimates(self, posterior: xr.Dataset) -> xr.Dataset:
+        """Return the fast path's values under the posterior's names, for ``compare_map_mcmc``."""
+        return self._layout().estimates()
+
+    def _fit(self, X: Any, y: Any, domains: Any, stimuli: Any, classes: Any) -> Self:
+        started = time.perf_counter()
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        settings = self._settings()
+        for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
+            delattr(self, name)
+        examples = read_examples(self, X, y, domains, stimuli, reset=True)
+        values, domain = labelled_values(examples.tables)
+        varied = pd.Series(values).groupby(domain).transform("nunique") > 1
+        merged = examples.keys is None and len(examples.labels) > 1 and bool(varied.mean() < 0.5)
+        if merged:
+            examples, domain = _as_one_domain(examples), np.zeros_like(domain)
+        self.model_ = fit_model(
+            examples, self._learn_target(values, domain, classes), merged, settings
+        )
+        self.own_voxels_ = examples.keys is not None
+        self.effects_, self.domains_ = examples.effects, examples.labels
+        self.columns_, self.summary_ = examples.columns, None
+        voxels = self._layout().voxels
+        if sum(map(len, voxels)) <= _SUMMARY_VOXELS:
+            positions = np.arange(len(self.domains_))
+            self.summary_ = summarise(self.model_, examples.tables, positions, voxels)
+        return self._finish(started, self.domains_)
+
+    def _finish(self, started: float, added: list[Label]) -> Self:
+        model = self.model_
+        self.n_iter_ = len(model.objective)
+        self.fit_seconds_ = time.perf_counter() - started
+        if not model.converged:
+            message = f"The ascent had not settled after max_iter={self.max_iter} steps."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        spaces = (model.spaces[model.domains[self.domains_.index(each)].space] for each in added)
+        blind = [label for label, space in zip(added, spaces, strict=True) if space.count < 2]
+        if blind:
+            warnings.warn(
+                f"{domain_names(blind)} have fewer than two targets, of their own or through "
+                "stimuli, so their predictions are at chance.",
+                stacklevel=4,
+            )
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _learn_target(self, values: Array, domain: Array, classes: Any) -> Classes | Numbers:
+        raise NotImplementedError
+
+    def _settings(self) -> Settings:
+        limits = {"max_factors": (Integral, 0), "max_iter": (Integral, 1), "tol": (Real, 0)}
+        for name, (kind, least) in limits.items():
+            value: Any = getattr(self, name)
+            if not isinstance(value, kind) or not value >= least:
+                noun = "an integer" if kind is Integral else "a number"
+                raise ValueError(f"{name}={value!r} must be {noun} of at least {least}.")
+        return Settings(self.max_factors, self.max_iter, self.tol, self.n_jobs)
+
+    def _read(
+        self, X: Any, y: Any, domains: Any, stimuli: Any, known_only: bool = False
+    ) -> tuple[Examples, Array]:
+        """Read a later call's input, and find its domains in the model (-1 if new)."""
+        examples = read_examples(self, X, y, domains, stimuli, reset=False)
+        if self.model_.merged:
+            return _as_one_domain(examples), np.zeros(1, int)
+        positions = match_domains(self.effects_, self.domains_, examples.labels)
+        if known_only and (positions < 0).any():
+            raise ValueError(
+                f"The model has not been fitted to {examples.describe(int(positions.argmin()))}. "
+                "Add it with partial_fit first."
+            )
+        return examples, positions
+
+    def _infer(
+        self, X: Any, domains: Any, posterior: Any, finish: Callable[[list[Belief], Domain], Array]
+    ) -> Any:
+        """Apply ``finish`` to each domain's beliefs: the fast path's, or one per draw."""
+        examples, positions = self._read(X, None, domains, None, known_only=self.own_voxels_)
+        model = self.model_
+        readouts: dict[int, tuple[list[Readout], Array | slice]] = {}
+
+        def infer(rows: Array, d: int) -> Array:
+            domain = model.domains[positions[d]] if positions[d] >= 0 else model.stranger()
+            if domain.space not in readouts:
+                readouts[domain.space] = (
+                    ([model.readout(domain.space)], slice(None))
+                    if posterior is None
+                    else self._layout().readouts(domain.space, posterior)
+                )
+            each, voxels = readouts[domain.space]
+            return finish([model.believe(rows, domain, one, voxels) for one in each], domain)
+
+        return examples.like_input([by_domain(t.rows, t.domain, infer) for t in examples.tables])
+
+    def _predict(
+        self,
+        X: Any,
+        domains: Any,
+        posterior: Any,
+        finish: Callable[[Array, Domain, Calibration], Array],
+    ) -> Any:
+        """Apply ``finish`` to each domain's evidence, (n_draws, n_rows, ...)."""
+        check_is_fitted(self)
+        model = self.model_
+
+        def predict(beliefs: list[Belief], domain: Domain) -> Array:
+            evidence = np.array([model.target.evidence(belief) for belief in beliefs])
+            return finish(evidence, domain, model.known if domain.count else model.unseen)
+
+        return self._infer(X, domains, posterior, predict)
+
+    def _score(self, metric: Any, predicted: Any, y: Any, weights: Any) -> float:
+        if isinstance(predicted, Mapping):
+            if not isinstance(y, Mapping) or set(y) != set(predicted):
+                raise ValueError(f"y must be a mapping with the keys of X, {[*predicted]}.")
+            y, weights, predicted = (
+                None if each is None else joined([np.asarray(each[key]) for key in predicted])
+                for each in (y, weights, predicted)
+            )
+        y = np.ravel(y)
+        labelled = pd.notna(y)
+        weights = None if weights is None else np.asarray(weights)[labelled]
+        return float(metric(joined([y[labelled]]), predicted[labelled], sample_weight=weights))
+
+    def _active(self) -> Array:
+        return np.flatnonzero(self.model_.activity().any(axis=0))
+
+    def _keys(self) -> list[Any]:
+        return [label[0] if len(label) == 1 else label for label in self.domains_]
+
+    def _layout(self, features: Any = None) -> Layout:
+        holders = [self.columns_[label] for label in self.domains_] if self.own_voxels_ else [self]
+        names = [feature_names(holder) for holder in holders]
+        if isinstance(features, Mapping) and set(features) != set(self._keys()):
+            raise ValueError(f"features must have the keys {self._keys()}, not {[*features]}.")
+        wanted = [features[k] if isinstance(features, Mapping) else features for k in self._keys()]
+        chosen = [select_features(*pair) for pair in zip(names, wanted, strict=False)]
+        prefixes = domain_names(self.domains_) if self.own_voxels_ else None
+        return Layout(self.model_, names, chosen, prefixes)
+
+    def _maps(self, name: str) -> Any:
+        layout = self._layout()
+        maps = [layout.maps(s)[name][self._active()] for s in range(len(self.model_.spaces))]
+        return dict(zip(self._keys(), maps, strict=True)) if self.own_voxels_ else maps[0]
+
+
+def _as_one_domain(examples: Examples) -> Examples:
+    table = replace(
+        examples.tables[0], domain=np.zeros_like(examples.tables[0].domain), stimuli=None
+    )
+    return replace(examples, tables=[table], labels=[()])

@@ -1,0 +1,228 @@
+"""Reading the two forms of input: one table for all domains, or a mapping with a table each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import column_or_1d
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.estimator import Estimator
+from bayes_fmri.data.domains import (
+    Effects,
+    Label,
+    check_row_order,
+    domain_names,
+    encode,
+    read_domains,
+)
+from bayes_fmri.data.features import check_features
+
+
+class Columns(Estimator):
+    """The number, names and image space of one domain's own voxels."""
+
+
+@dataclass
+class Table:
+    """Rows on one set of voxels.
+
+    Attributes
+    ----------
+    rows : ndarray, (n_rows, n_features)
+    domain : ndarray of int, (n_rows,)
+        Positions in ``Examples.labels``.
+    y, stimuli : ndarray, (n_rows,), or None
+    """
+
+    rows: Array
+    domain: Array
+    y: Array | None
+    stimuli: Array | None
+
+
+@dataclass
+class Examples:
+    """One call's input.
+
+    Attributes
+    ----------
+    tables : list of Table
+        One, or one per key in the order of ``labels``.
+    effects : Effects
+    labels : list of tuple
+    keys : list, or None unless the input was a mapping
+    columns : dict
+        The ``Columns`` of each key's label.
+    """
+
+    tables: list[Table]
+    effects: Effects
+    labels: list[Label]
+    keys: list[Any] | None
+    columns: dict[Label, Columns]
+
+    def like_input(self, values: list[Any]) -> Any:
+        """Return one result per table, in the form in which the tables came."""
+        return values[0] if self.keys is None else dict(zip(self.keys, values, strict=True))
+
+    def describe(self, domain: int) -> str:
+        """Name a domain for a message."""
+        return _describe(self.effects, self.labels[domain])
+
+
+def read_examples(
+    estimator: Any, X: Any, y: Any, domains: Any, stimuli: Any, *, reset: bool
+) -> Examples:
+    """Check the input of a first fit (``reset``), or of any later call."""
+    if not reset and isinstance(X, Mapping) != estimator.own_voxels_:
+        forms = ["one table with common features", "a mapping from subject to its own table"]
+        raise ValueError(
+            f"The model was fitted on {forms[estimator.own_voxels_]}, and X is now "
+            f"{forms[not estimator.own_voxels_]}. Pass X in the form that fit had."
+        )
+    effects = estimator.effects if reset else estimator.effects_
+    if isinstance(X, Mapping):
+        if domains is not None:
+            raise ValueError(
+                "With a mapping for X the keys are the domains, so leave out domains=. To name "
+                "studies, use (study, subject) tuples as keys."
+            )
+        return _read_mapping(X, y, stimuli, effects, {} if reset else estimator.columns_)
+    rows, y, stimuli = _read_table(estimator, X, y, stimuli, reset)
+    found = read_domains(X, domains, len(rows), effects)
+    return Examples([Table(rows, found.codes, y, stimuli)], found.effects, found.labels, None, {})
+
+
+def _read_mapping(
+    X: Mapping[Any, Any],
+    y: Any,
+    stimuli: Any,
+    effects: str | Effects | None,
+    known: dict[Label, Columns],
+) -> Examples:
+    keys = list(X)
+    if not keys:
+        raise ValueError("X is an empty mapping: it needs at least one subject.")
+    for name, other in {"y": y, "stimuli": stimuli}.items():
+        if other is None:
+            continue
+        if not isinstance(other, Mapping):
+            raise ValueError(f"X is a mapping, so {name} must be one too, with the keys {keys}.")
+        lacking, extra = [k for k in keys if k not in other], [k for k in other if k not in X]
+        if lacking or extra:
+            problems = [f"{name} lacks {lacking}"] * bool(lacking) + [f"X lacks {extra}"] * bool(
+                extra
+            )
+            raise ValueError(f"X and {name} must have the same keys, but {' and '.join(problems)}.")
+    labels = [key if isinstance(key, tuple) else (key,) for key in keys]
+    if effects is None:
+        effects = "subject" if len(labels[0]) == 1 else "study/subject"
+    effects = effects if isinstance(effects, Effects) else Effects.parse(effects)
+    tables, columns = [], {}
+    for d, (key, label) in enumerate(zip(keys, labels, strict=True)):
+        if len(label) != len(effects.columns):
+            raise ValueError(f"The key {key!r} must have one part for each of {effects.columns}.")
+        columns[label] = known.get(label, Columns())
+        own = [None if other is None else other[key] for other in (y, stimuli)]
+        try:
+            rows, own_y, ids = _read_table(columns[label], X[key], *own, reset=label not in known)
+        except ValueError as error:
+            message = str(error).replace("Columns is", "the model is")
+            raise ValueError(f"For {_describe(effects, label)}: {message}") from None
+        tables.append(Table(rows, np.full(len(rows), d), own_y, ids))
+    return Examples(tables, effects, labels, keys, columns)
+
+
+def _read_table(
+    holder: Any, X: Any, y: Any = None, stimuli: Any = None, reset: bool = False
+) -> tuple[Array, Array | None, Array | None]:
+    rows = check_features(holder, X, reset=reset)
+    with np.errstate(all="ignore"):
+        suspect = np.flatnonzero(~np.isfinite(rows @ np.ones(rows.shape[1], rows.dtype)))
+    if len(suspect):
+        raise ValueError(
+            f"X contains NaN or infinity, first in row {suspect[0]}, feature "
+            f"{np.isfinite(rows[suspect[0]]).argmin()}. Drop or impute those values."
+        )
+    return rows, _per_row(X, y, "y", len(rows)), _per_row(X, stimuli, "stimuli", len(rows))
+
+
+def _per_row(X: Any, values: Any, name: str, n_rows: int) -> Array | None:
+    if values is None:
+        return None
+    check_row_order(X, values, name)
+    if isinstance(values, list | tuple):
+        values = pd.DataFrame(values).squeeze("columns")  # Keeps NaN among strings missing.
+    column = np.asarray(values)
+    if column.ndim != 1:
+        column = column_or_1d(column, warn=True)
+    if len(column) != n_rows:
+        raise ValueError(f"{name} has {len(column)} values for {n_rows} rows: the lengths differ.")
+    return column
+
+
+def _describe(effects: Effects, label: Label) -> str:
+    return f"{effects.columns[-1]} {domain_names([label])[0]!r}" if label else "the data"
+
+
+def joined(parts: list[Array]) -> Array:
+    """Concatenate labels without turning numbers into text."""
+    return np.asarray(pd.concat([pd.Series(part) for part in parts if len(part)]).infer_objects())
+
+
+@dataclass
+class Ties:
+    """Which rows share their factor values: the n-th showing of a stimulus in each domain.
+
+    Attributes
+    ----------
+    units : list of ndarray
+        For each table, each row's unit.
+    keys : list of tuple
+        The (stimulus, showing) of the first units. Later ones are rows without a stimulus.
+    n_units : int
+    """
+
+    units: list[Array]
+    keys: list[tuple[Any, int]]
+    n_units: int
+
+
+def tie_rows(tables: list[Table]) -> Ties:
+    """Number the units of ``tables``."""
+    domain = np.concatenate([table.domain for table in tables])
+    units = np.full(len(domain), -1)
+    keys: list[tuple[Any, int]] = []
+    given = [table.stimuli for table in tables if table.stimuli is not None]
+    if any(pd.notna(ids).any() for ids in given):
+        named = np.concatenate(
+            [
+                np.zeros(len(t.rows), bool) if t.stimuli is None else pd.notna(t.stimuli)
+                for t in tables
+            ]
+        )
+        names, stimulus = encode(joined([ids[pd.notna(ids)] for ids in given]), "stimulus ids")
+        showing = pd.Series(stimulus).groupby([domain[named], stimulus]).cumcount().to_numpy()
+        used, units[named] = np.unique(showing * len(names) + stimulus, return_inverse=True)
+        keys = list(
+            zip(names[used % len(names)].tolist(), (used // len(names)).tolist(), strict=True)
+        )
+    n_units = len(keys) + int(np.sum(units < 0))
+    units[units < 0] = np.arange(len(keys), n_units)
+    return Ties(np.split(units, np.cumsum([len(t.rows) for t in tables])[:-1]), keys, n_units)
+
+
+def unit_codes(ties: Ties, codes: list[Array]) -> tuple[Array, list[Array]]:
+    """Return each unit's mean target code, NaN if it has none, and each row's distance from it."""
+    stacked, units = np.vstack(codes), np.concatenate(ties.units)
+    labelled = ~np.isnan(stacked[:, 0])
+    sums = np.zeros((ties.n_units, stacked.shape[1]))
+    np.add.at(sums, units[labelled], stacked[labelled])
+    counts = np.bincount(units[labelled], minlength=ties.n_units)[:, None]
+    known = sums / np.where(counts > 0, counts, np.nan)
+    return known, [
+        np.nan_to_num(own - known[at]) for own, at in zip(codes, ties.units, strict=True)
+    ]

@@ -1,0 +1,297 @@
+"""Closed-form updates of one block's spike-and-slab loadings and noise.
+
+Voxel v has noise precision ``tau ~ Gamma(shape, rate)`` and, on factor k, a loading
+``N(0, slab / tau)`` with probability ``density`` and ``N(0, spike / tau)`` otherwise. Given the
+other factors, the data enter through ``n``, the factor's sum of squares, and ``r``, its product
+with the voxel's residual. Under a prior variance s the loading then has mean ``r / (n + 1 / s)``,
+and the log Bayes factor against no loading is ``(tau r^2 / (n + 1 / s) - log(1 + n s)) / 2``.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import lgamma
+
+import numpy as np
+from scipy.special import polygamma
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.models.factors.problem import Block
+
+# Noise that no factor may explain, as a share of the variance; duplicated voxels need it.
+_NOISE_FLOOR = 1e-5
+
+
+@dataclass
+class Statistics:
+    """All that the loadings need of the rows, given the factors.
+
+    Attributes
+    ----------
+    cross : ndarray, (n_factors, n_voxels)
+    square : ndarray, (n_factors, n_factors)
+    voxel_squares : ndarray, (n_voxels,)
+    dof : float
+    """
+
+    cross: Array
+    square: Array
+    voxel_squares: Array
+    dof: float
+
+
+@dataclass
+class Prior:
+    """A block's hyperparameters.
+
+    Attributes
+    ----------
+    spike, slab, density : ndarray, (n_factors,)
+    pooled : ndarray of bool, (n_factors,)
+        Factors whose prior comes from all domains, and so is not updated from this block.
+    noise_shape : float
+    noise_rate : ndarray, (n_voxels,)
+        One rate in the input's units, so one per standardised voxel.
+    """
+
+    spike: Array
+    slab: Array
+    density: Array
+    pooled: Array
+    noise_shape: float
+    noise_rate: Array
+
+
+@dataclass
+class Loadings:
+    """The approximate posterior of one block, in standardised units.
+
+    Attributes
+    ----------
+    mean, variance, inclusion : ndarray, (n_factors, n_voxels)
+    precision : ndarray, (n_voxels,)
+        Posterior mean of the noise precision.
+    evidence : ndarray, (n_factors,)
+        Log Bayes factor of each factor's loadings against none, given the factor's values.
+    active : ndarray of bool, (n_factors,)
+    prior : Prior
+    """
+
+    mean: Array
+    variance: Array
+    inclusion: Array
+    precision: Array
+    evidence: Array
+    active: Array
+    prior: Prior
+
+    @cached_property
+    def weighted(self) -> Array:
+        """Loadings times noise precision: the filters that read the factors off a row."""
+        return np.asarray(self.mean * self.precision.astype(self.mean.dtype))
+
+    @cached_property
+    def information(self) -> Array:
+        """The precision, (n_factors, n_factors), that one row gives about the factors."""
+        spread = self.variance @ self.precision.astype(self.variance.dtype)
+        return np.asarray(self.weighted @ self.mean.T + np.diag(spread), float)
+
+    def select(self, factors: Array) -> "Loadings":
+        """Keep ``factors``, in that order."""
+        names = ("spike", "slab", "density", "pooled")
+        prior = replace(self.prior, **{name: getattr(self.prior, name)[factors] for name in names})
+        names_here = ("mean", "variance", "inclusion", "evidence", "active")
+        return replace(self, prior=prior, **{n: getattr(self, n)[factors] for n in names_here})
+
+    def rescaled(self, scale: Array) -> "Loadings":
+        """Multiply each factor's mean loadings, and their prior, by ``scale``."""
+        spike, slab = self.prior.spike * scale**2, self.prior.slab * scale**2
+        mean = self.mean * scale[:, None].astype(self.mean.dtype)
+        return replace(self, mean=mean, prior=replace(self.prior, spike=spike, slab=slab))
+
+
+def spike_share(n_voxels: int) -> float:
+    """The spike's variance, relative to a loading's sampling variance.
+
+    Two standard errors of a variance estimated from ``n_voxels``: the data cannot rule out
+    loadings this small. A spike of some width also lets NUTS move between it and the slab.
+    """
+    return float(min(0.25, 2 * np.sqrt(2 / max(n_voxels, 1))))
+
+
+def factor_cost(n_voxels: int) -> float:
+    """Log prior odds against a factor being on in a block."""
+    return float(np.log(n_voxels + 1))
+
+
+def initial_loadings(block: Block, mean: Array) -> Loadings:
+    """Wrap a first guess of the loadings, (n_factors, n_voxels), with priors to match."""
+    n_factors, n_voxels = mean.shape
+    dof = max(block.dof, 1)
+    noise = np.maximum(1 - np.square(mean).sum(axis=0), 0.1)
+    log_variance = 2 * np.log(block.voxels.sd)
+    # Moments of the log variances give the shape, as trigamma(a) is about 1/a + 1/(2 a^2).
+    excess = max(np.var(log_variance) - polygamma(1, dof / 2), 0.02)
+    shape = (1 + np.sqrt(1 + 2 * excess)) / (2 * excess)
+    relative = np.exp(log_variance.min() - log_variance)
+    strength = (np.square(mean) / noise).mean(axis=1)
+    prior = Prior(
+        spike=np.full(n_factors, spike_share(n_voxels) / dof),
+        slab=np.maximum(strength / 0.2, 1 / dof),
+        density=np.full(n_factors, 0.2),
+        pooled=np.zeros(n_factors, bool),
+        noise_shape=float(shape),
+        noise_rate=shape * relative / np.mean(relative / noise),
+    )
+    mean = np.ascontiguousarray(mean, block.data.dtype)
+    zeros = np.zeros_like(mean)
+    return Loadings(
+        mean, zeros, zeros, 1 / noise, np.zeros(n_factors), np.ones(n_factors, bool), prior
+    )
+
+
+def update_loadings(
+    old: Loadings, statistics: Statistics, n_targets: int, rounds: int = 1
+) -> tuple[Loadings, float]:
+    """Update each factor's loadings and prior in turn, then the noise.
+
+    Parameters
+    ----------
+    old : Loadings
+    statistics : Statistics
+    n_targets : int
+        The first factors, the target's, are never switched off.
+    rounds : int
+        Updates of each factor's slab and density; 0 holds them.
+
+    Returns
+    -------
+    loadings : Loadings
+    objective : float
+        This block's part of the evidence lower bound.
+    """
+    n_factors, n_voxels = old.mean.shape
+    prior = replace(old.prior, slab=old.prior.slab.copy(), density=old.prior.density.copy())
+    mean, variance, inclusion = old.mean.copy(), np.empty_like(old.mean), np.empty_like(old.mean)
+    residual = statistics.voxel_squares * (1 + _NOISE_FLOOR)
+    cost = np.where(np.arange(n_factors) < n_targets, -np.inf, factor_cost(n_voxels))
+    evidence, complexity = _sweep(
+        (statistics.cross, statistics.square, old.precision),
+        (prior.spike, prior.slab, prior.density, prior.spike / spike_share(n_voxels)),
+        np.where(prior.pooled, 0, rounds),
+        cost,
+        (mean, variance, inclusion, residual),
+    )
+    active = evidence > cost
+    shape = prior.noise_shape + statistics.dof / 2
+    half_residual = np.maximum(residual, _NOISE_FLOOR * statistics.voxel_squares) / 2
+    for _ in range(2):
+        explained = np.mean(prior.noise_rate / (prior.noise_rate + half_residual))
+        prior.noise_rate = prior.noise_rate * (prior.noise_shape / (shape * explained))
+    rate = prior.noise_rate + half_residual
+    objective = (
+        n_voxels * (lgamma(shape) - lgamma(prior.noise_shape))
+        - n_voxels * statistics.dof / 2 * np.log(2 * np.pi)
+        + prior.noise_shape * np.log(prior.noise_rate).sum()
+        - shape * np.log(rate).sum()
+        - complexity[active].sum()
+        - factor_cost(n_voxels) * active[n_targets:].sum()
+    )
+    loadings = Loadings(mean, variance, inclusion, shape / rate, evidence, active, prior)
+    return loadings, float(objective)
+
+
+def partial_products(loadings: Loadings, statistics: Statistics) -> Array:
+    """Return ``r``, (n_factors, n_voxels): each factor times what the others leave."""
+    others = statistics.square - np.diag(np.diag(statistics.square))
+    return np.asarray(statistics.cross - others.astype(loadings.mean.dtype) @ loadings.mean)
+
+
+@kernel(fastmath=REORDER)
+def _sweep(
+    given: tuple[Array, Array, Array],
+    prior: tuple[Array, Array, Array, Array],
+    rounds: Array,
+    cost: Array,
+    out: tuple[Array, Array, Array, Array],
+) -> tuple[Array, Array]:
+    """Update the factors one by one, in place, and take each from ``residual``."""
+    cross, square, precision = given
+    spike, slab, density, least_slab = prior
+    mean, variance, inclusion, residual = out
+    n_factors, n_voxels = mean.shape
+    evidence, complexity = np.zeros(n_factors), np.zeros(n_factors)
+    earlier, later = np.empty(n_voxels, mean.dtype), np.empty(n_voxels, mean.dtype)
+    r, score, odds = np.empty(n_voxels), np.empty(n_voxels), np.empty(n_voxels)
+    weights = square.astype(mean.dtype)
+    for k in range(n_factors):
+        n = max(square[k, k], 1e-100)
+        earlier[:], later[:] = 0, 0
+        for j in range(n_factors):
+            if j != k:
+                total, weight = earlier if j < k else later, weights[k, j]
+                for v in range(n_voxels):
+                    total[v] += weight * mean[j, v]
+        for v in range(n_voxels):
+            r[v] = cross[k, v] - earlier[v] - later[v]
+            score[v] = precision[v] * r[v] * r[v]
+        in_spike = 1 / (n + 1 / spike[k])
+        for _ in range(max(rounds[k], 1)):
+            base = np.log(density[k] / (1 - density[k]))
+            base -= 0.5 * np.log((1 + n * slab[k]) / (1 + n * spike[k]))
+            slope = 0.5 * (1 / (n + 1 / slab[k]) - in_spike)
+            count, included_score, entropy = _include(score, base, slope, odds)
+            if rounds[k] and n > 1e-6:
+                density[k] = min(max(count, 0.1), n_voxels - 0.1) / n_voxels
+                slab[k] = max((included_score / (n * count + 1e-100) - 1) / n, least_slab[k])
+        in_slab = 1 / (n + 1 / slab[k])
+        complexity[k] = (
+            count * (0.5 * np.log1p(n * slab[k]) - np.log(density[k]))
+            + (n_voxels - count) * (0.5 * np.log1p(n * spike[k]) - np.log1p(-density[k]))
+            - entropy
+        )
+        fit = included_score * (in_slab - in_spike) + score.sum() * in_spike
+        evidence[k] = 0.5 * fit - complexity[k]
+        if evidence[k] <= cost[k]:
+            mean[k], variance[k], inclusion[k] = 0, 0, 0
+            continue
+        gap = in_slab - in_spike
+        for v in range(n_voxels):
+            included = odds[v]
+            shrunk = in_spike + included * gap
+            mean[k, v] = shrunk * r[v]
+            variance[k, v] = shrunk / precision[v] + included * (1 - included) * (gap * r[v]) ** 2
+            inclusion[k, v] = included
+            residual[v] += shrunk * r[v] * (r[v] + 2 * (earlier[v] - cross[k, v]))
+    return evidence, complexity
+
+
+@kernel(fastmath=REORDER)
+def _include(score: Array, base: float, slope: float, out: Array) -> tuple[float, float, float]:
+    """Write ``expit(base + slope * score)``; return its sum, weighted sum and entropy."""
+    count = weighted = entropy = 0.0
+    # One logarithm serves 512 voxels: their product of terms below 2 cannot overflow.
+    for start in range(0, len(score), 512):
+        scores, chances = score[start : start + 512], out[start : start + 512]
+        product = 1.0
+        for v in range(len(scores)):
+            logit = base + slope * scores[v]
+            size = min(abs(logit), 40.0)
+            small = _exp_minus(size)
+            chances[v] = (1.0 if logit > 0 else small) / (1 + small)
+            product *= 1 + small
+            entropy += size * small / (1 + small)
+            count += chances[v]
+            weighted += chances[v] * scores[v]
+        entropy += np.log(product)
+    return count, weighted, entropy
+
+
+@kernel(fastmath=REORDER, inline="always")
+def _exp_minus(x: float) -> float:
+    """``exp(-x)`` on [0, 40] to 1e-12, in plain arithmetic so that its loop vectorises."""
+    y = -x / 256
+    y = 1 + y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y / 720)))))
+    for _ in range(8):
+        y *= y
+    return y

@@ -1,0 +1,224 @@
+"""A fitted factor model as plain data, and its predictions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri.models.factors.calibration import usual_switches
+from bayes_fmri.models.factors.link import Link
+from bayes_fmri.models.factors.loadings import Loadings, Statistics, factor_cost
+from bayes_fmri.models.factors.pooling import TargetPrior
+from bayes_fmri.models.factors.problem import Voxels, split_by
+from bayes_fmri.models.factors.readout import Belief, Readout, factor_covariance, shrink_means
+from bayes_fmri.models.factors.targets import Classes, Numbers
+
+_CHUNK_VALUES = 1_000_000
+
+
+@dataclass
+class Group:
+    """Domains that were solved together, and so have their factors in common.
+
+    Attributes
+    ----------
+    factors : ndarray of int
+        The model's number for each of the group's factors; the target's come first.
+    link : Link
+    moment, count : ndarray and float
+        The factors' second moment summed over labelled rows, and the number of those.
+    stimuli : list of tuple
+        The (stimulus, showing) pairs that the group has seen.
+    scores : ndarray, (n_stimuli, n_factors)
+        Their factor values, which a new domain can be tied to.
+    """
+
+    factors: Array
+    link: Link
+    moment: Array
+    count: float
+    stimuli: list[tuple[Any, int]]
+    scores: Array
+
+
+@dataclass
+class Space:
+    """One set of voxels and its loadings.
+
+    Attributes
+    ----------
+    group : int
+    factors : ndarray of int
+        Its group's factors, then any that it brought when it was added.
+    voxels, loadings, statistics
+    moment, count : ndarray and float
+        As in ``Group``, for this space's link.
+    between : float
+        Variance of its domains' offsets, relative to the variance within a domain.
+    population : ndarray, (n_voxels + n_targets,)
+        The standardised mean row and the mean target code of a typical domain.
+    """
+
+    group: int
+    factors: Array
+    voxels: Voxels
+    loadings: Loadings
+    statistics: Statistics
+    moment: Array
+    count: float
+    between: float
+    population: Array
+
+
+@dataclass
+class Domain:
+    """What is a domain's own.
+
+    Attributes
+    ----------
+    space : int
+    switches : ndarray of bool, (n_factors,)
+    scale : float
+        What its rows are divided by: 1 unless its units are plainly not the others'.
+    count : int
+    mean, centre : ndarray, (n_voxels,) and (n_factors,)
+        Its mean row, standardised, and its mean factor values.
+    level : float
+        Its mean of a continuous target, in standard units and shrunk towards zero.
+    labelled : int
+    variance : float
+        Of a continuous target around its prediction, in standard units.
+    """
+
+    space: int
+    switches: Array
+    scale: float
+    count: int
+    mean: Array
+    centre: Array
+    level: float = 0.0
+    labelled: int = 0
+    variance: float = 1.0
+
+
+@dataclass
+class Calibration:
+    """What left-out rows showed.
+
+    Attributes
+    ----------
+    gain : float
+        The factor on predictions of a number, or on the log likelihoods of classes.
+    inflation : float
+        Squared error of a number's predictions, over what the model expected.
+    variance : float
+        That squared error itself.
+    count : int
+    """
+
+    gain: float = 1.0
+    inflation: float = 1.0
+    variance: float = 1.0
+    count: int = 0
+
+
+@dataclass
+class FactorModel:
+    """Everything that a fit learns.
+
+    Attributes
+    ----------
+    target : Classes or Numbers
+    n_targets : int
+    merged : bool
+        The domains were taken as one, since the target is constant within most of them.
+    target_prior : TargetPrior
+    groups, spaces, domains : list
+    slots : list of int
+        The factors that stand for unrelated ones of several untied domains.
+    known, unseen : Calibration
+        For rows of domains that the model has seen, and of others.
+    objective : list of float
+    converged : bool
+    """
+
+    target: Classes | Numbers
+    n_targets: int
+    merged: bool
+    target_prior: TargetPrior | None = None
+    groups: list[Group] = field(default_factory=list)
+    spaces: list[Space] = field(default_factory=list)
+    domains: list[Domain] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    known: Calibration = field(default_factory=Calibration)
+    unseen: Calibration = field(default_factory=Calibration)
+    objective: list[float] = field(default_factory=list)
+    converged: bool = True
+
+    @property
+    def n_factors(self) -> int:
+        """How many factors have a number, the target's and those that are off included."""
+        return max((int(space.factors.max()) + 1 for space in self.spaces), default=self.n_targets)
+
+    def activity(self) -> Array:
+        """Whether each factor is on in each domain, (n_domains, n_factors)."""
+        on = np.zeros((len(self.domains), self.n_factors), bool)
+        for row, domain in zip(on, self.domains, strict=True):
+            space = self.spaces[domain.space]
+            supported = space.loadings.evidence > factor_cost(len(space.voxels.sd))
+            row[space.factors] = domain.switches & supported
+        return on
+
+    def readout(self, space: int) -> Readout:
+        """The fast path's readout of a space."""
+        own = self.spaces[space]
+        covariance = factor_covariance(own.moment, own.count, self.n_targets)
+        return Readout.expected(own.loadings, covariance)
+
+    def stranger(self) -> Domain:
+        """A domain on the common voxels of which nothing has been seen."""
+        space = self.spaces[0]
+        switches = usual_switches(np.array([domain.switches for domain in self.domains]))
+        mean, centre = np.zeros(len(space.voxels.sd)), np.zeros(len(switches))
+        return Domain(0, switches, 1.0, 0, mean, centre, variance=self.unseen.variance)
+
+    def anchor(self, domain: Domain) -> tuple[Array, Array]:
+        """A domain's mean row and mean target code, shrunk towards the population's."""
+        space = self.spaces[domain.space]
+        own = np.append(domain.mean, domain.centre[: self.n_targets])
+        trust = 1 - 1 / (1 + domain.count * space.between)
+        shrunk = space.population + trust * (own - space.population)
+        return shrunk[: -self.n_targets], shrunk[-self.n_targets :]
+
+    def believe(
+        self, rows: Array, domain: Domain, readout: Readout, voxels: Array | slice = slice(None)
+    ) -> Belief:
+        """Infer the factors of one domain's ``rows``, from the ``voxels`` that ``readout`` has."""
+        space = self.spaces[domain.space].voxels
+        mean, code_mean = self.anchor(domain)
+        columns = np.flatnonzero(space.varying)[voxels]
+        every = len(columns) == rows.shape[1] and isinstance(voxels, slice)
+        unit = space.sd[voxels] * domain.scale
+        origin, filters = mean[voxels] * unit, (readout.filters / unit).T
+        projection = [
+            ((rows[part] if every else rows[part, columns]) - origin) @ filters
+            for part in blocks(len(rows), _CHUNK_VALUES // len(columns))
+        ]
+        return readout.believe(np.vstack(projection), code_mean, domain.switches)
+
+
+def population(means: Array, code_means: Array, counts: Array, between: float) -> Array:
+    """See ``Space.population``."""
+    return shrink_means(np.hstack([means, code_means]), counts, between)[1]
+
+
+def by_domain(rows: Array, domain: Array, compute: Callable[[Array, int], Array]) -> Array:
+    """Apply ``compute`` to each domain's rows, and put the results in the rows' order."""
+    if (domain == domain[0]).all():
+        return compute(rows, int(domain[0]))
+    parts = [at for at in split_by(domain) if len(at)]
+    results = np.concatenate([compute(rows[at], int(domain[at[0]])) for at in parts])
+    return results[np.argsort(np.concatenate(parts))]

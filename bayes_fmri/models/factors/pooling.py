@@ -1,0 +1,91 @@
+"""One prior for the target's loadings in every domain: what ties domains with their own voxels.
+
+It says how strongly and how widely each contrast of the classes shows in the voxels. A subject
+with one run cannot tell that from noise; the others can.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.ascent import State
+from bayes_fmri.models.factors.loadings import Loadings, Statistics, partial_products, spike_share
+
+_DENSITIES = expit(np.linspace(-9, 3, 25))
+_SLABS = np.geomspace(0.25, 1e5, 45)  # In sampling variances of the best-measured block.
+# A block keeps its own prior if that is better by this much per voxel, plus a constant. Voxels'
+# noise is correlated, so a fixed number of nats would be passed by chance.
+_OWN_PER_VOXEL, _OWN_AT_LEAST = 0.05, 10.0
+
+
+@dataclass
+class TargetPrior:
+    """The common ``spike``, ``slab`` and ``density`` of the target factors, (n_targets,) each."""
+
+    spike: Array
+    slab: Array
+    density: Array
+
+
+def pool_priors(states: list[State], n_targets: int) -> TargetPrior:
+    """Maximise the evidence summed over the blocks of ``states``, on a grid."""
+    blocks = [
+        _standard_scores(*pair, n_targets)
+        for state in states
+        for pair in zip(state.loadings, state.statistics, strict=True)
+    ]
+    most = np.max([squares for squares, _ in blocks], axis=0).clip(1)
+    spike = spike_share(sum(scores.shape[1] for _, scores in blocks)) / most
+    slab, density = np.empty((2, n_targets))
+    for k in range(n_targets):
+        slabs = _SLABS / most[k]
+        total = sum(
+            _evidence(squares[k], scores[k], spike[k], slabs, _DENSITIES)
+            for squares, scores in blocks
+        )
+        at = np.unravel_index(np.argmax(total), np.shape(total))
+        slab[k], density[k] = slabs[at[0]], _DENSITIES[at[1]]
+    return TargetPrior(spike, slab, density)
+
+
+def adopt_prior(state: State, common: TargetPrior) -> State:
+    """Give each block of ``state`` the common prior, unless its data plainly reject it."""
+    adopted = []
+    n_targets = len(common.spike)
+    for loadings, statistics in zip(state.loadings, state.statistics, strict=True):
+        squares, scores = _standard_scores(loadings, statistics, n_targets)
+        own = loadings.prior
+        spike, slab, density, pooled = map(np.copy, (own.spike, own.slab, own.density, own.pooled))
+        for k in range(n_targets):
+            values = common.spike[k], common.slab[k : k + 1], common.density[k : k + 1]
+            loss = loadings.evidence[k] - _evidence(squares[k], scores[k], *values).item()
+            if loss < _OWN_AT_LEAST + _OWN_PER_VOXEL * scores.shape[1]:
+                spike[k], slab[k], density[k] = common.spike[k], common.slab[k], common.density[k]
+                pooled[k] = True
+        prior = replace(own, spike=spike, slab=slab, density=density, pooled=pooled)
+        adopted.append(replace(loadings, prior=prior))
+    return replace(state, loadings=adopted)
+
+
+def _standard_scores(
+    loadings: Loadings, statistics: Statistics, n_targets: int
+) -> tuple[Array, Array]:
+    """Return the target factors' sums of squares, and their loadings' absolute z-scores."""
+    squares = np.diag(statistics.square)[:n_targets]
+    products = np.abs(partial_products(loadings, statistics)[:n_targets])
+    return squares, products * np.sqrt(loadings.precision / (squares[:, None] + 1e-9))
+
+
+def _evidence(n: float, scores: Array, spike: float, slabs: Array, densities: Array) -> Array:
+    """Log Bayes factor of one factor's loadings, (n_slabs, n_densities), from binned scores."""
+    bins = (12 * np.log1p(scores)).astype(int)
+    counts = np.bincount(bins)
+    squared = np.bincount(bins, scores**2)[counts > 0] / counts[counts > 0]
+    ratios = n * np.append(slabs, spike)[:, None]
+    log_factors = (squared * ratios / (1 + ratios) - np.log1p(ratios)) / 2
+    top = np.maximum(log_factors[:-1], log_factors[-1])
+    in_slab, in_spike = np.exp(log_factors[:-1] - top), np.exp(log_factors[-1] - top)
+    mixed = in_spike[:, None] + densities[:, None] * (in_slab - in_spike)[:, None]
+    return np.asarray((np.log(mixed) + top[:, None]) @ counts[counts > 0])

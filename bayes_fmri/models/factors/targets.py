@@ -1,0 +1,179 @@
+"""Targets as codes with mean 0 and unit variance: one column for a number, C - 1 for C classes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+from sklearn.utils.multiclass import check_classification_targets
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import encode
+from bayes_fmri.models.factors.inputs import Table, joined
+from bayes_fmri.models.factors.problem import Block
+from bayes_fmri.models.factors.readout import Belief
+
+
+def labelled_values(tables: list[Table]) -> tuple[Array, Array]:
+    """Return the targets that are not missing, and their domains."""
+    pairs = [(t.y[pd.notna(t.y)], t.domain[pd.notna(t.y)]) for t in tables if t.y is not None]
+    if not sum(len(values) for values, _ in pairs):
+        raise ValueError("Every value of y is missing (NaN or None): some rows need a target.")
+    return joined([values for values, _ in pairs]), np.concatenate([at for _, at in pairs])
+
+
+@dataclass
+class Classes:
+    """A target with classes.
+
+    Attributes
+    ----------
+    classes : ndarray, (n_classes,)
+    codes : ndarray, (n_classes, n_classes - 1)
+    prior : ndarray, (n_classes,)
+    """
+
+    classes: Array
+    codes: Array
+    prior: Array
+
+    @classmethod
+    def learn(cls, values: Array, classes: Any, priors: Any) -> "Classes":
+        """Code the classes so that their contrasts are uncorrelated in ``values``."""
+        names = encode(values if classes is None else np.asarray(classes), "class labels")[0]
+        check_classification_targets(names if classes is not None else values)
+        if len(names) < 2:
+            raise ValueError(f"y has one class, {names.tolist()[0]!r}, and needs at least two.")
+        counts = np.bincount(_positions(names, values), minlength=len(names))
+        shares = counts / counts.sum() if counts.all() else np.full(len(names), 1 / len(names))
+        prior = shares if priors is None else np.asarray(priors, float)
+        if prior.shape != shares.shape or (prior < 0).any() or not np.isclose(prior.sum(), 1):
+            raise ValueError(f"priors must be {len(names)} probabilities that sum to 1.")
+        codes = linalg.null_space(np.sqrt(shares)[None]) / np.sqrt(shares)[:, None]
+        return cls(names, codes, prior)
+
+    def encode(self, y: Array) -> Array:
+        """Return the codes, (n_rows, n_targets), NaN where ``y`` is missing."""
+        codes = np.full((len(y), self.codes.shape[1]), np.nan)
+        codes[pd.notna(y)] = self.codes[_positions(self.classes, y[pd.notna(y)])]
+        return codes
+
+    def oriented(self, blocks: list[Block], codes: list[Array]) -> "Classes":
+        """Turn the codes to the axes along which the classes differ most, over all blocks."""
+        between = np.zeros((self.codes.shape[1],) * 2)
+        for block, own in zip(blocks, codes, strict=True):
+            centred = block.centred(np.nan_to_num(own))
+            cross = centred.astype(block.data.dtype).T @ block.data
+            between += cross @ cross.T / cross.shape[1] - centred.T @ centred
+        turned = self.codes @ np.linalg.eigh(between)[1][:, ::-1]
+        return replace(self, codes=turned * np.where(turned[-1] < 0, -1, 1))
+
+    def evidence(self, belief: Belief) -> Array:
+        """Each class's log likelihood, (n_rows, n_classes), up to a constant per row."""
+        n_targets = self.codes.shape[1]
+        precision = np.linalg.inv(belief.covariance[:n_targets, :n_targets])
+        gained = precision - np.linalg.inv(belief.prior_covariance[:n_targets, :n_targets])
+        penalty = np.sum(self.codes @ gained * self.codes, axis=1) / 2
+        return np.asarray(belief.mean[:, :n_targets] @ precision @ self.codes.T - penalty)
+
+    def log_probabilities(self, evidence: Array, gain: float) -> Array:
+        """Combine tempered ``evidence`` with the class priors."""
+        with np.errstate(divide="ignore"):
+            return np.asarray(log_softmax(gain * evidence + np.log(self.prior), axis=-1))
+
+    def gain(self, evidence: Array, codes: Array) -> float:
+        """The tempering with least log loss on left-out rows, under a log-normal prior."""
+        truth = np.argmax(codes @ self.codes.T - np.square(self.codes).sum(axis=1) / 2, axis=1)
+        # The training shares, not the user's priors, describe these rows.
+        shares = 1 / (1 + np.square(self.codes).sum(axis=1))
+
+        def loss(log_gain: float) -> float:
+            scores = log_softmax(np.exp(log_gain) * evidence + np.log(shares), axis=1)
+            return float(log_gain**2 / 2 - scores[np.arange(len(truth)), truth].sum())
+
+        return float(np.exp(minimize_scalar(loss, bounds=(-9, 2), options={"xatol": 1e-3}).x))
+
+
+@dataclass
+class Numbers:
+    """A continuous target: a domain's level, plus ``sd`` times the code.
+
+    Attributes
+    ----------
+    centre, sd : float
+    between : float
+        Variance of the domains' levels, in units of ``sd ** 2``.
+    """
+
+    centre: float
+    sd: float
+    between: float
+
+    @classmethod
+    def learn(cls, values: Array, domain: Array) -> "Numbers":
+        """Split the variance of ``values`` within and between domains, by moments."""
+        values = _numbers(values)
+        domain = np.unique(domain, return_inverse=True)[1]
+        counts = np.bincount(domain)
+        means = np.bincount(domain, values) / counts
+        within = np.sum((values - means[domain]) ** 2) / max(len(values) - len(counts), 1)
+        within = within or np.var(values) or 1.0
+        between = max(excess_variance(means / np.sqrt(within), counts), 0.0)
+        weights = counts / (1 + counts * between)
+        return cls(float(np.average(means, weights=weights)), float(np.sqrt(within)), between)
+
+    def encode(self, y: Array) -> Array:
+        """Return ``y`` in standard units, (n_rows, 1), NaN where it is missing."""
+        codes = np.full((len(y), 1), np.nan)
+        codes[pd.notna(y), 0] = (_numbers(y[pd.notna(y)]) - self.centre) / self.sd
+        return codes
+
+    def oriented(self, blocks: list[Block], codes: list[Array]) -> "Numbers":
+        """One column has nothing to turn."""
+        return self
+
+    def evidence(self, belief: Belief) -> Array:
+        """The code's posterior mean and variance, (n_rows, 2)."""
+        variance = np.full(len(belief.mean), belief.covariance[0, 0])
+        return np.column_stack([belief.mean[:, 0], variance])
+
+    def gain(self, evidence: Array, codes: Array) -> float:
+        """The slope of left-out targets on their predictions, under a N(1, 1/4) prior."""
+        predicted = evidence[:, 0]
+        weight = 4 * np.sum((codes[:, 0] - predicted) ** 2) / max(len(codes), 1) + 1e-12
+        return float(max((predicted @ codes[:, 0] + weight) / (predicted @ predicted + weight), 0))
+
+
+def excess_variance(means: Array, counts: Array) -> float:
+    """Variance between ``means``, (n_domains, ...), beyond sampling, for rows of variance 1."""
+    if len(counts) < 2:
+        return 0.0
+    return float(np.var(means, axis=0, ddof=1).mean() - np.mean(1 / counts))
+
+
+def _positions(classes: Array, values: Array) -> Array:
+    positions = pd.Index(classes).get_indexer(pd.Index(values).infer_objects())
+    if (positions < 0).any():
+        raise ValueError(
+            f"y has the class {values[positions < 0].tolist()[0]!r}, which is not among "
+            f"{classes.tolist()}. List every class in the first call's classes=, or fit again."
+        )
+    return np.asarray(positions)
+
+
+def _numbers(values: Array) -> Array:
+    if values.dtype.kind == "c":
+        raise ValueError("Complex data not supported in y.")
+    try:
+        numbers = values.astype(float)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"y must be numbers, and has {values.tolist()[0]!r}. For classes use "
+            "SparseFactorClassifier."
+        ) from None
+    if not np.isfinite(numbers).all():
+        raise ValueError("y contains infinity. Use NaN for a target that is missing.")
+    return numbers

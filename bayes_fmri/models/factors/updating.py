@@ -1,0 +1,145 @@
+"""Adding rows or domains to a fitted model, which leaves the other domains as they are."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import check_spelling
+from bayes_fmri.models.factors import fitting
+from bayes_fmri.models.factors.inputs import Examples, Table, tie_rows, unit_codes
+from bayes_fmri.models.factors.loadings import Statistics, update_loadings
+from bayes_fmri.models.factors.model import Domain, FactorModel
+from bayes_fmri.models.factors.problem import split_by
+from bayes_fmri.models.factors.solver import Settings, solve, threads_for
+from bayes_fmri.models.factors.targets import Numbers
+
+# Rows that must show known stimuli before a new domain is tied to them.
+_LEAST_OVERLAP = 3
+
+
+def update_model(
+    model: FactorModel, examples: Examples, positions: Array, settings: Settings
+) -> FactorModel:
+    """Return ``model`` with ``examples`` added; new domains (position -1) go last, in order."""
+    lists = {name: [*getattr(model, name)] for name in ("groups", "spaces", "domains", "slots")}
+    model = replace(model, **lists)
+    for t, table in enumerate(examples.tables):
+        if examples.keys is not None and positions[t] < 0:
+            _add_own_voxels(model, replace(examples, tables=[table]), settings)
+            continue
+        for d, at in enumerate(split_by(table.domain)):
+            if not len(at):
+                continue
+            part = Table(
+                table.rows[at], table.domain[at], None if table.y is None else table.y[at], None
+            )
+            if positions[d] < 0:
+                model.domains.append(_newcomer(model, part.rows))
+            alone = examples.keys is not None or (len(model.domains) == 1)
+            _add_rows(model, positions[d], part, refit=alone)
+    return model
+
+
+def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) -> None:
+    """Fit a new domain under the common prior, tied to the stimuli of a group if it shares any."""
+    ties = tie_rows(examples.tables)
+    (part,) = fitting.prepare(examples, [0], ties, model.target, settings)
+    known, deviations = unit_codes(ties, [part.codes])
+    seen = [name for group in model.groups for name, _ in group.stimuli]
+    check_spelling(seen[:1], [name for name, _ in ties.keys[:1] if name not in seen], "stimulus")
+    overlaps = [len(set(group.stimuli) & set(ties.keys)) for group in model.groups]
+    tied = int(np.argmax(overlaps)) if max(overlaps) >= _LEAST_OVERLAP else None
+    link = None
+    if tied is not None:
+        group = model.groups[tied]
+        rows = dict(zip(group.stimuli, group.scores, strict=True))
+        given = np.full((ties.n_units, len(group.factors)), np.nan)
+        for unit, key in enumerate(ties.keys):
+            given[unit] = rows.get(key, np.nan)
+        given[:, : model.n_targets] = np.where(np.isnan(known), given[:, : model.n_targets], known)
+        known, link = given, group.link
+    problem = fitting.make_problem([part], [0], known, deviations)
+    with threads_for(problem.blocks, settings):
+        run = solve(problem, settings, link)
+        fitting.resume(model, run)
+        if tied is None:
+            (refits,) = fitting.add_group(model, run, [part], ties)
+        else:
+            run.state, numbers = fitting.arrange(model, run, alone=False)
+            moment = linalg.block_diag(group.moment, group.count * np.eye(len(numbers)))
+            factors = np.append(group.factors, numbers)
+            refits = fitting.add_space(model, run, 0, part, tied, factors, (moment, group.count))
+        found = fitting.left_out_within(model, refits, part)
+    model.domains += fitting.make_domains(model, len(model.spaces) - 1, part, refits, found)
+    model.converged = model.converged and run.converged
+
+
+def _newcomer(model: FactorModel, rows: Array) -> Domain:
+    domain, voxels = model.stranger(), model.spaces[0].voxels
+    if len(rows) > 3:
+        typical = fitting.some_voxels(voxels.spread(voxels.sd))
+        domain.scale = fitting.unit_scale(fitting.some_voxels(rows).std(axis=0, ddof=1), typical)
+    return domain
+
+
+def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> None:
+    """Move a domain's means to take in new rows and, if ``refit``, update its loadings."""
+    old = model.domains[position]
+    space = model.spaces[old.space]
+    data = space.voxels.standardise(table.rows) / old.scale
+    codes = fitting.levelled_codes(model.target, table, 0.0)
+    labelled = ~np.isnan(codes[:, 0])
+    new = replace(old, count=old.count + len(data), labelled=old.labelled + int(labelled.sum()))
+    if isinstance(model.target, Numbers) and not refit:
+        between = model.target.between
+        total = old.level * (1 + old.labelled * between) + between * np.nansum(codes)
+        new.level = float(total / (1 + new.labelled * between))
+        # What a stranger adds to the error falls as labelled rows pin down its offset.
+        floor = model.known.variance
+        extra = max(old.variance - floor, 0.0)
+        new.variance = old.variance - extra + extra / (1 + labelled.sum() * extra / floor)
+    values, spread, labelled_spread = _factor_values(model, old, table.rows, codes - new.level)
+    values *= old.switches
+    share = len(data) / new.count
+    centre = old.centre.copy()
+    centre[0] -= new.level - old.level
+    mean_step, centre_step = data.mean(axis=0) - old.mean, values.mean(axis=0) - centre
+    new.mean, new.centre = old.mean + share * mean_step, centre + share * centre_step
+    model.domains[position] = new
+    if not refit:
+        return
+    centred, data = values - values.mean(axis=0), data - data.mean(axis=0)
+    weight, before = old.count * share, space.statistics
+    cross = before.cross + centred.T @ data + weight * np.outer(centre_step, mean_step)
+    statistics = Statistics(
+        cross.astype(before.cross.dtype),
+        before.square + centred.T @ centred + weight * np.outer(centre_step, centre_step) + spread,
+        before.voxel_squares + np.square(data).sum(axis=0) + weight * mean_step**2,
+        before.dof + len(data),
+    )
+    loadings = space.loadings
+    for _ in range(10):
+        loadings, _ = update_loadings(loadings, statistics, model.n_targets, rounds=2)
+    model.spaces[old.space] = replace(
+        space,
+        loadings=loadings,
+        statistics=statistics,
+        moment=space.moment + values[labelled].T @ values[labelled] + labelled_spread,
+        count=space.count + float(labelled.sum()),
+        population=np.append(new.mean, new.centre[: model.n_targets]),
+    )
+
+
+def _factor_values(
+    model: FactorModel, domain: Domain, rows: Array, codes: Array
+) -> tuple[Array, Array, Array]:
+    """Infer the factors given any ``codes``; sum the covariances of all and of labelled rows."""
+    labelled, target = ~np.isnan(codes[:, 0]), slice(model.n_targets)
+    belief = model.believe(rows, domain, model.readout(domain.space))
+    values, covariance = belief.mean, belief.covariance
+    gain = np.linalg.solve(covariance[target, target], covariance[target])
+    values[labelled] += (codes[labelled] - values[labelled, target]) @ gain
+    labelled_spread = labelled.sum() * (covariance - covariance[:, target] @ gain)
+    return values, labelled_spread + (~labelled).sum() * covariance, labelled_spread
