@@ -1,14 +1,17 @@
 """Region time series of many scans, validated once."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayes_fmri._runtime.arrays import Array
+
+Result = TypeVar("Result")
 
 
 class Scans:
@@ -67,7 +70,7 @@ class Scans:
             raise ValueError("There are no scans to join.")
         regions = parts[0].regions
         for part in parts:
-            _require_same_regions(regions, part.regions, "The collections")
+            require_same_regions(regions, part.regions, "The collections")
         parts = [part.select(regions) for part in parts]
         tr = np.concatenate(
             [np.full(len(part), np.nan) if part.tr is None else part.tr for part in parts]
@@ -125,6 +128,22 @@ class Scans:
         """
         series = [_without_global(*scan) for scan in zip(self.series, self.censor, strict=True)]
         return Scans(series, self.tr, self.regions, self.metadata, self.censor)
+
+    def remember(
+        self, scan: int, kind: Hashable, settings: Hashable, compute: Callable[[], Result]
+    ) -> Result:
+        """``compute()``, or its result from any subset holding this scan, if still valid.
+
+        One result of each ``kind`` is kept, until ``settings`` or the scan's values change.
+        """
+        key = (settings, zlib.crc32(np.ascontiguousarray(self.series[scan]).data))
+        kept = self._memos[scan].get(kind)
+        if kept is None or kept[0] != key:
+            kept = self._memos[scan][kind] = (key, compute())
+        return cast(Result, kept[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memos": tuple({} for _ in self.series)}
 
     def __len__(self) -> int:
         return len(self.series)
@@ -204,12 +223,13 @@ def _align_columns(tables: list[Any]) -> tuple[list[Any], list[Hashable] | None]
         if columns is None:
             columns = table.columns.tolist()
         elif table.columns.tolist() != columns:
-            _require_same_regions(columns, table.columns.tolist(), f"Scan {scan} and those before")
+            require_same_regions(columns, table.columns.tolist(), f"Scan {scan} and those before")
             tables[scan] = table[columns]
     return tables, columns
 
 
-def _require_same_regions(first: Sequence[Hashable], other: Sequence[Hashable], who: str) -> None:
+def require_same_regions(first: Sequence[Hashable], other: Sequence[Hashable], who: str) -> None:
+    """Refuse two lists of regions that differ by more than order; ``who`` begins the message."""
     if unshared := sorted(set(first) ^ set(other), key=str):
         raise ValueError(
             f"{who} have different regions: {len(unshared)} are not shared, such as {unshared[:4]}."

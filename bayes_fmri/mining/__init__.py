@@ -1,0 +1,5 @@
+"""Exact miners of transient connectivity, their statistics, and features for models."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

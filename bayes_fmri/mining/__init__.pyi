@@ -1,0 +1,17 @@
+from .correlation import static_correlation as static_correlation
+from .differences import compare_support as compare_support
+from .features import TransientFeatures as TransientFeatures
+from .groups import mine_groups as mine_groups
+from .intervals import correlated_intervals as correlated_intervals
+from .intervals import lamina as lamina
+from .reliability import group_overlap as group_overlap
+from .reliability import region_participation as region_participation
+from .reliability import retest_correlation as retest_correlation
+from .reliability import top_overlap as top_overlap
+from .search import TooManyGroupsError as TooManyGroupsError
+from .support import group_correlation as group_correlation
+from .support import group_support as group_support
+from .support import supporting_windows as supporting_windows
+from .surrogates import surrogate_scans as surrogate_scans
+from .task_blocks import split_blocks as split_blocks
+from .windows import ShortScanWarning as ShortScanWarning

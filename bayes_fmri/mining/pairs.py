@@ -1,0 +1,135 @@
+"""Numbering pairs and groups of regions, and cutting all pairs into tiles of work."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.scans import Scans
+
+# Pair-windows in one task: 64 MB of bits and a fraction of a second, so Ctrl-C is prompt.
+TASK_SIZE = 2**29
+_WORTH_A_THREAD = 2**20
+
+NO_MEMBER = -1
+
+
+class Tile(NamedTuple):
+    """The pairs whose first region is in ``range(*rows)``; they have consecutive numbers."""
+
+    rows: tuple[int, int]
+    pairs: slice
+
+    def among(self, pairs: Array) -> tuple[slice, Array]:
+        """Which of the ascending ``pairs`` are in the tile, and their positions within it."""
+        places = slice(*np.searchsorted(pairs, [self.pairs.start, self.pairs.stop]))
+        return places, pairs[places] - self.pairs.start
+
+
+def count_pairs(n_regions: int) -> int:
+    """The number of pairs."""
+    return n_regions * (n_regions - 1) // 2
+
+
+def _row_starts(n_regions: int) -> Array:
+    return np.concatenate([[0], np.cumsum(np.arange(n_regions - 1, 0, -1))])
+
+
+def pair_numbers(first: Array, second: Array, n_regions: int) -> Array:
+    """Positions in the order of ``np.triu_indices``, for columns ``first < second``."""
+    return _row_starts(n_regions)[first] + second - first - 1  # type: ignore[no-any-return]
+
+
+def pair_columns(pairs: Array, n_regions: int) -> tuple[Array, Array]:
+    """The inverse of ``pair_numbers``."""
+    starts = _row_starts(n_regions)
+    first = np.searchsorted(starts, pairs, side="right") - 1
+    return first, pairs - starts[first] + first + 1
+
+
+def tiles(n_regions: int, n_windows: int, at_least: int = 1) -> list[Tile]:
+    """Tiles of about equal work, ``at_least`` of them if there is work enough."""
+    starts = _row_starts(n_regions)
+    work = int(starts[-1]) * n_windows
+    count = max(-(-work // TASK_SIZE), min(at_least, work // _WORTH_A_THREAD), 1)
+    edges = np.unique(np.searchsorted(starts, np.linspace(0, starts[-1], count + 1))).tolist()
+    return [Tile((a, b), slice(int(starts[a]), int(starts[b]))) for a, b in pairwise(edges)]
+
+
+def as_members(groups: Any, scans: Scans) -> Array:
+    """Groups of region names as rows of sorted column numbers, padded with ``NO_MEMBER``.
+
+    ``groups`` is a table with a ``regions`` column, a list of groups, or one group.
+    """
+    listed = list(groups["regions"] if isinstance(groups, pd.DataFrame) else groups)
+    if listed and all(map(np.isscalar, listed)):
+        listed = [listed]
+    if any(np.isscalar(group) or len(group) < 2 for group in listed):
+        raise ValueError("Every group or pair must be a sequence of at least two regions.")
+    sizes = np.array([len(group) for group in listed], dtype=np.int64)
+    held = np.arange(sizes.max(initial=2)) < sizes[:, None]
+    members = np.full(held.shape, scans.n_regions, dtype=np.int32)
+    members[held] = scans.columns(region for group in listed for region in group)
+    members.sort(axis=1)
+    repeats = ((np.diff(members, axis=1) == 0) & held[:, 1:]).any(axis=1)
+    if repeats.any():
+        raise ValueError(f"The group {listed[repeats.argmax()]!r} names a region twice.")
+    members[~held] = NO_MEMBER
+    return members
+
+
+def group_sizes(members: Array) -> Array:
+    """The number of regions in each row of ``members``."""
+    return np.count_nonzero(members != NO_MEMBER, axis=1)  # type: ignore[no-any-return]
+
+
+def named_groups(members: Array, regions: Sequence[Hashable]) -> Array:
+    """An object array with a tuple of region names for each row of ``members``."""
+    names, sizes = object_array(regions, len(regions)), group_sizes(members)
+    groups = np.empty(len(members), dtype=object)
+    for size in np.flatnonzero(np.bincount(sizes)):
+        rows = np.flatnonzero(sizes == size)
+        columns = names[members[rows, :size].T].tolist()
+        groups[rows] = object_array(zip(*columns, strict=True), len(rows))
+    return groups
+
+
+def object_array(items: Iterable[Any], count: int) -> Array:
+    """A 1-D array of ``items``, even when they are tuples."""
+    return np.fromiter(items, dtype=object, count=count)
+
+
+class GroupPairs(NamedTuple):
+    """The pairs within groups: those of group g are ``pairs[bounds[g]:bounds[g + 1]]``."""
+
+    pairs: Array
+    bounds: Array
+
+    @classmethod
+    def of(cls, members: Array, n_regions: int) -> "GroupPairs":
+        """List the pairs within each row of ``members``."""
+        sizes = group_sizes(members)
+        bounds = np.concatenate([[0], np.cumsum(sizes * (sizes - 1) // 2)])
+        pairs = np.empty(bounds[-1], dtype=np.int64)
+        for size in np.unique(sizes):
+            rows = np.flatnonzero(sizes == size)
+            first, second = (members[rows][:, side] for side in np.triu_indices(size, 1))
+            places = bounds[rows, None] + np.arange(first.shape[1])
+            pairs[places] = pair_numbers(first, second, n_regions)
+        return cls(pairs, bounds)
+
+
+def involved_columns(members: Array) -> tuple[Array, Array]:
+    """The columns that ``members`` uses, and ``members`` renumbered among those."""
+    columns = np.unique(members[members != NO_MEMBER])
+    return columns, np.where(members == NO_MEMBER, NO_MEMBER, np.searchsorted(columns, members))
+
+
+def pair_mask(pairs: Array, n_regions: int) -> Array:
+    """A mask over all pairs that is True at ``pairs``."""
+    mask = np.zeros(count_pairs(n_regions), dtype=bool)
+    mask[pairs] = True
+    return mask
