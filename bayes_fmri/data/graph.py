@@ -203,7 +203,7 @@ class Graph:
 
     def subgraph(self, features: Any) -> Graph:
         """The graph of ``X[:, features]``, for positions or a boolean mask of the nodes."""
-        nodes = _positions(features, len(self))
+        nodes = node_positions(features, len(self))
         voxels = None if self.voxels is None else self.voxels[nodes]
         return replace(self, adjacency=self.adjacency[nodes][:, nodes], voxels=voxels)
 
@@ -241,7 +241,7 @@ def _read_mask(mask: Any) -> tuple[Array, Array]:
     return inside, affine
 
 
-def _positions(features: Any, n_nodes: int) -> Array:
+def node_positions(features: Any, n_nodes: int) -> Array:
     """Node numbers from positions, a slice or a boolean mask."""
     try:
         nodes: Array = np.arange(n_nodes)[features]

@@ -1,0 +1,1 @@
+"""Gaussian Markov random field and parcel priors on population maps and domain effects."""

@@ -1,0 +1,247 @@
+"""The spatial model on arrays: cell means and a design in, a Gaussian posterior out."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri._runtime.progress import track
+from bayes_fmri.data.graph import Graph
+from bayes_fmri.data.parcels import Parcels
+from bayes_fmri.models.spatial import learning
+from bayes_fmri.models.spatial.basis import (
+    Basis,
+    make_basis,
+    smallest_kappa,
+    square_root,
+)
+from bayes_fmri.models.spatial.learning import Evidence, Hyperprior
+from bayes_fmri.models.spatial.noise import Noise, fit_noise, noise_share, normalised
+from bayes_fmri.models.spatial.residuals import NoiseBands
+from bayes_fmri.models.spatial.spectra import LIMITS, Spectra
+from bayes_fmri.models.spatial.strata import Strata, rotate
+
+# Work is cut into pieces of about this many numbers.
+_CHUNK = 2**23
+# Up to this many features, draws come from their joint covariance, not from whole maps.
+_FEW_FEATURES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """Maps that share a prior; ``design`` (n_cells, n_maps) adds them into the cells."""
+
+    name: str
+    design: Array
+    population: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The data.
+
+    Attributes
+    ----------
+    means : ndarray of shape (n_cells, n_features)
+    counts : ndarray of shape (n_cells,)
+    scale : ndarray of shape (n_features,)
+        The noise SD of one example.
+    residuals : NoiseBands or None
+        Of the examples about their cell means.
+    freedom : float
+        Those residuals' degrees of freedom.
+    known_noise : bool
+        Whether ``scale`` was given rather than estimated.
+    """
+
+    means: Array
+    counts: Array
+    scale: Array
+    residuals: NoiseBands | None = None
+    freedom: float = 0.0
+    known_noise: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class FieldPosterior:
+    """The posterior of every map, given the learnt strengths.
+
+    Methods take ``weights`` of shape (n_sums, n_effects), which name sums of the effects.
+
+    Attributes
+    ----------
+    effects : ndarray of shape (n_effects, n_features)
+        Posterior means in the data's units, the terms' maps one after the other.
+    rotated : ndarray of shape (n_cells, n_features)
+        The data, as rotated maps in units of the noise SD.
+    """
+
+    structure: Graph | Parcels
+    scale: Array
+    strata: Strata
+    spectra: Spectra
+    prior: Hyperprior
+    evidence: Evidence
+    rotated: Array
+    effects: Array
+
+    @cached_property
+    def basis(self) -> Basis:
+        return make_basis(self.structure, self.scale)
+
+    def covariance(self, weights: Array, eigenvalues: Array) -> Array:
+        """Covariance of the sums at each eigenvalue, in units of the noise variance."""
+        size = _CHUNK // (self.strata.coupled.sum() ** 2 + len(weights) * len(self.rotated))
+        return np.concatenate(
+            [
+                self.strata.posterior_covariance(weights, *self.spectra(eigenvalues[part]))
+                for part in blocks(len(eigenvalues), size)
+            ]
+        )
+
+    @cached_property
+    def mean_covariance(self) -> Array:
+        """Covariance of the effects at one feature, in noise units, averaged over features."""
+        spectra = self.spectra
+        return self.strata.mean_covariance(spectra.shares, *spectra(spectra.eigenvalues))
+
+    def sd(self, weights: Array) -> Array:
+        """Posterior SD of one sum, with ``weights`` of shape (n_effects,), at every feature."""
+        variance = self.basis.diagonal(lambda at: self.covariance(weights[None], at)[:, 0, 0])
+        return np.asarray(self.scale * np.sqrt(np.maximum(variance, 0)))
+
+    def draw(
+        self, weights: Array, n_draws: int, features: Array, rng: np.random.Generator
+    ) -> Array:
+        """Independent draws (n_draws, n_sums, n_picked), joint across sums and features."""
+        shape = (n_draws, len(weights), len(features))
+        require_memory(16 * np.prod(shape), "The draws", "Ask for fewer draws or features.")
+        draws = np.empty(shape)
+        if len(features) <= _FEW_FEATURES:
+            points, vectors = self.basis.restrict(features)
+            roots = np.hstack(square_root(self.covariance(weights, points)))
+            size = (len(points), len(weights), vectors.shape[1])
+            for part in track(
+                blocks(n_draws, _CHUNK // (roots.shape[1] * len(features))), "Drawing"
+            ):
+                white = rng.standard_normal((part.stop - part.start, *size))
+                draws[part] = roots @ (white @ vectors).reshape(len(white), -1, len(features))
+        else:
+            size = (len(weights), len(self.scale))
+
+            @cache
+            def root_at(points: tuple[float, ...]) -> Array:
+                return square_root(self.covariance(weights, np.array(points)))
+
+            for part in track(blocks(n_draws, 2 * _CHUNK // (size[0] * size[1])), "Drawing"):
+                white = rng.standard_normal((part.stop - part.start, *size), dtype=np.float32)
+                draws[part] = self.basis.mix(white, lambda at: root_at(tuple(at)))[..., features]
+        draws *= self.scale[features]
+        draws += weights @ self.effects[:, features]
+        return draws
+
+    def draw_at(self, strengths: Array, rng: np.random.Generator) -> Array:
+        """One draw of every effect under other strengths, by a perturbed solve.
+
+        Effects and data are drawn from the prior; the effects are then moved by the posterior mean
+        of the difference between the real and the drawn data.
+        """
+        spectra, strata = self.spectra.at(strengths), self.strata
+        columns = np.append(strata.term_of, np.full(len(self.rotated), -1))
+        white = rng.standard_normal((len(columns), len(self.scale)))
+        drawn = self.basis.filter(
+            white, lambda at: np.sqrt(np.column_stack(spectra(at)))[:, columns]
+        )
+        effects, noise = np.split(drawn, [len(strata.term_of)])
+        gap = self.rotated - strata.loadings @ effects - noise
+        return np.asarray(
+            (effects + posterior_means(self.basis, strata, spectra, gap)) * self.scale
+        )
+
+
+def fit_fields(structure: Graph | Parcels, cells: Cells, terms: list[Term]) -> FieldPosterior:
+    """Learn the strengths, then solve for every map. List ``terms`` from coarse to fine."""
+    basis = make_basis(structure, cells.scale)
+    rotation, strata = rotate([term.design for term in terms], cells.counts)
+    rotated = rotation @ cells.means
+    rotated /= cells.scale
+    noise = _learn_noise(structure, basis, cells, strata, rotated)
+    blank = Spectra(
+        np.zeros((len(terms), LIMITS.shape[1])),
+        noise,
+        basis.eigenvalues,
+        basis.counts / len(structure),
+        smallest_kappa(structure),
+    )
+    # An error at one eigenvalue costs in proportion to the noise there. Unweighted, the many fine
+    # modes that smoothing has emptied would decide strengths that matter only at coarse ones.
+    weights = noise.colour(basis.eigenvalues)
+    evidence = Evidence.of_maps(
+        weights * basis.counts, weights[:, None] * basis.power(rotated), strata.leverage
+    )
+    units = np.array([1 / (np.square(term.design).sum(axis=1).mean() or 1.0) for term in terms])
+    population = np.array([term.population for term in terms])
+    spectra, prior = learning.learn(blank, evidence, units, population)
+    effects = posterior_means(basis, strata, spectra, rotated)
+    effects *= cells.scale
+    posterior = FieldPosterior(
+        structure, cells.scale, strata, spectra, prior, evidence, rotated, effects
+    )
+    vars(posterior)["basis"] = basis
+    return posterior
+
+
+def _learn_noise(
+    structure: Graph | Parcels, basis: Basis, cells: Cells, strata: Strata, rotated: Array
+) -> Noise:
+    """From the residuals or, without any, from the maps that hold only the finest term."""
+    if cells.residuals is not None and cells.freedom > 0:
+        power, level = cells.residuals.relative_power(cells.scale)
+        freedom = cells.freedom
+        noise = fit_noise(structure, basis, power / freedom, level / freedom, freedom)
+        return normalised(noise, basis)
+    finest = rotated[~strata.leverage[:, :-1].any(axis=1)]
+    freedom, total = len(finest), float(np.square(finest).mean())
+    bands = NoiseBands.of_maps(structure, finest * cells.scale)
+    power, level = bands.relative_power(cells.scale)
+    power, level = noise_share(power / freedom, level / freedom, total, cells.known_noise)
+    noise = fit_noise(structure, basis, power, level, freedom)
+    return normalised(noise, basis) if cells.known_noise else noise
+
+
+def posterior_means(basis: Basis, strata: Strata, spectra: Spectra, rotated: Array) -> Array:
+    """Each effect's mean, ``g(L) A' C(L)^-1 x``, for prior variance g and covariance C of x."""
+    holds = strata.leverage > 0
+    effects = np.zeros((len(strata.term_of), rotated.shape[1]))
+    # One filtered map for each pair of a rotated map and a term that it holds.
+    maps, terms = np.nonzero(holds & ~strata.coupled[:, None])
+    coupled_maps, coupled_terms = np.nonzero(holds[strata.coupled])
+
+    def gains(eigenvalues: Array) -> Array:
+        prior, noise = spectra(eigenvalues)
+        return np.asarray(prior[:, terms] / strata.variances(prior, noise)[:, maps])
+
+    def coupled_gains(eigenvalues: Array) -> Array:
+        require_memory(
+            40 * len(eigenvalues) * strata.coupled.sum() * len(coupled_maps),
+            f"A spatial fit of {strata.coupled.sum():,} cells with unequal counts",
+            "Give every domain the same number of examples per class, or fit fewer domains.",
+        )
+        prior, noise = spectra(eigenvalues)
+        precision = np.linalg.inv(strata.coupled_covariance(prior, noise))
+        return np.asarray(precision[..., coupled_maps] * prior[:, None, coupled_terms])
+
+    def add(filtered: Array, loadings: Array, terms: Array) -> None:
+        for term in np.unique(terms):
+            own, rows = strata.term_of == term, terms == term
+            effects[own] += loadings[np.ix_(rows, own)].T @ filtered[rows]
+
+    if len(maps):
+        add(basis.filter(rotated[maps], gains), strata.loadings[maps], terms)
+    if len(coupled_maps):
+        filtered = basis.mix(rotated[None, strata.coupled], coupled_gains)[0]
+        add(filtered, strata.loadings[strata.coupled][coupled_maps], coupled_terms)
+    return effects
