@@ -17,7 +17,7 @@ Label: TypeAlias = tuple[Any, ...]
 
 DEFAULT_TYPE = "subject"
 _UNNAMED = ""
-_COLLECTIONS = {"study", "site", "dataset", "cohort", "experiment", "project", "lab"}
+COLLECTIONS = {"study", "site", "dataset", "cohort", "experiment", "project", "lab"}
 _WITHIN_SUBJECT = {"run", "session", "task", "trial", "block", "onset", "half", "condition"}
 
 
@@ -147,8 +147,8 @@ def encode(values: Array, what: str) -> tuple[Array, Array]:
     return distinct[order], np.argsort(order)[codes]
 
 
-def check_spelling(known: Iterable[Any], seen: Iterable[Any], what: str) -> None:
-    """Refuse a new label that is probably a known one written another way."""
+def check_spelling(known: Iterable[Any], seen: Iterable[Any], what: str, strict: bool = True) -> None:
+    """Refuse a new label of another type or, if ``strict``, like a known one but for spelling."""
     known = set(known)
     new = [value for value in dict.fromkeys(seen) if value not in known]
     if not new or not known:
@@ -162,7 +162,7 @@ def check_spelling(known: Iterable[Any], seen: Iterable[Any], what: str) -> None
                 f"The {what} labels were {kinds[0]} such as {example!r} and are now {kinds[1]} "
                 f"such as {value!r}. Labels match by value, so use the same type throughout."
             )
-        if isinstance(value, str) and _spelling(value) in spellings:
+        if strict and isinstance(value, str) and _spelling(value) in spellings:
             raise ValueError(
                 f"{what} {value!r} is new, but looks like the known "
                 f"{spellings[_spelling(value)]!r}. Spell it the same way or, if it really is "
@@ -265,7 +265,7 @@ def _infer_effects(columns: dict[str, Array], candidates: list[str]) -> Effects:
     else:
         return Effects()
     others = (set(candidates) - _WITHIN_SUBJECT) | {
-        other for other in columns if other.casefold() in _COLLECTIONS
+        other for other in columns if other.casefold() in COLLECTIONS
     }
     for other in sorted(others - {name}):
         pairs = pd.DataFrame({"label": columns[name], "other": columns[other]}).drop_duplicates()

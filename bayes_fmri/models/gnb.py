@@ -1,0 +1,127 @@
+"""Hierarchical Gaussian naive Bayes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.calibration import LeftOut, Tempering, score_left_out
+from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.prior import FixedPrior
+from bayes_fmri.models.hierarchy.scoring import class_log_densities
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+
+
+class HierarchicalGNB(HierarchicalClassifier):
+    """Gaussian naive Bayes whose class means, per subject, borrow strength from the others.
+
+    Parameters
+    ----------
+    method : {"marginal", "peb", "direct", "individual", "pooled"}
+        ``"marginal"`` learns the variances with the means integrated out and calibrates its
+        probabilities. ``"peb"`` and ``"direct"`` are Rustandi's (2007) estimators, and the other
+        two fit a plain GNB to each domain or to all; none of these four is calibrated.
+    variance : {"auto", "known", "unknown"}
+        ``"known"`` plugs in the median of the domains' sample variances and ``"unknown"``
+        estimates the noise with the rest. ``"auto"`` is known for ``"peb"`` and ``"direct"``.
+    prior : {"empirical", "flat"} or FixedPrior
+        For ``"marginal"``: learnt across features, flat (REML), or fixed.
+    effects : str, optional
+        The domain types: ``"subject"``, ``"study/subject"`` (nested), ``"study + subject"``
+        (crossed). Names are columns of ``domains`` or levels of X's index.
+    covariates : str or list of str, optional
+        Columns or index levels to adjust for, such as age, sex or motion.
+    spatial : Graph, optional
+        Share across neighbouring features.
+    priors : "uniform", array-like or mapping, optional
+        Class probabilities; by default their frequencies over all domains.
+    n_jobs : int, optional
+        Threads; by default every core.
+
+    Attributes
+    ----------
+    theta_, mu_, tau_, sigma_, beta_, variance_shares_ : xarray.DataArray
+    classes_, class_prior_ : ndarray of shape (n_classes,)
+    domain_units_ : ndarray of shape (n_domains,)
+        One, except for a domain whose values are in other units and were divided by this.
+    tempering_ : Tempering or None
+        The factors that calibrate the log densities.
+    statistics_ : CellStatistics
+    """
+
+    def __init__(
+        self,
+        method: str = "marginal",
+        *,
+        variance: str = "auto",
+        prior: str | FixedPrior = "empirical",
+        effects: str | None = None,
+        covariates: str | Sequence[str] | None = None,
+        spatial: Any = None,
+        priors: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.method = method
+        self.variance = variance
+        self.prior = prior
+        self.effects = effects
+        self.covariates = covariates
+        self.spatial = spatial
+        self.priors = priors
+        self.n_jobs = n_jobs
+
+    def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
+        self.left_out_: LeftOut | None = None
+        self.tempering_: Tempering | None = None
+        if self.method == "marginal":
+            self._calibrate([self._score_left_out(batch) for batch in batches])
+
+    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
+        same_classes = len(statistics.conditions) == len(self.statistics_.conditions)
+        self._fit_statistics(statistics)
+        if self.left_out_ is None or not same_classes:
+            self._learn_from_examples([batch])
+        elif statistics.cell_counts.sum() >= 1.1 * self.calibrated_on_:
+            self._calibrate([self.left_out_, self._score_left_out(batch)])
+
+    def _score_left_out(self, batch: Batch) -> LeftOut:
+        assert isinstance(self.means_fit_, MarginalFit)
+        return score_left_out(self.means_fit_.system, batch, self.domain_units_, self.n_jobs)
+
+    def _calibrate(self, parts: list[LeftOut]) -> None:
+        if not parts:
+            raise ValueError("calibration is empty. Pass the examples of a few training domains.")
+        self.left_out_ = LeftOut.join(parts)
+        self.calibrated_on_ = float(self.statistics_.cell_counts.sum())
+        n_varying = max(np.count_nonzero(self.means_fit_.estimate("sigma") > 0), 1)
+        self.tempering_ = Tempering.learn(self.left_out_, self._log_priors(), n_varying)
+
+    def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
+        domains, new = self._locate(batch)
+        predictive = self.means_fit_.predictive(new, self.n_jobs)
+        if posterior is not None:
+            from bayes_fmri.models.hierarchy.sampled import predictive_from_draws
+
+            predictive = predictive_from_draws(
+                predictive, posterior, self.means_fit_, self._axes(), new
+            )
+        units = np.concatenate([self.domain_units_, np.ones(len(new))])
+        covariates = self._standard_covariates(batch)
+        scores = class_log_densities(
+            batch.values, domains, covariates, predictive, self.n_jobs, units
+        )
+        counts = self.statistics_.cell_counts
+        if self.tempering_ is not None:
+            own_examples = np.concatenate([counts.sum(axis=1), np.zeros(len(new))])
+            scores -= scores.max(axis=1, keepdims=True)
+            scores *= self.tempering_.factors(own_examples)[domains, None]
+        if self.method != "individual":
+            return np.asarray(scores + self._log_priors())
+        with np.errstate(divide="ignore"):
+            own_priors = (
+                counts if self.priors is None else (counts > 0) * np.exp(self._log_priors())
+            )
+            return np.asarray(scores + np.log(own_priors)[domains])

@@ -1,0 +1,146 @@
+"""Validated examples on their way into, or out of, a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri.data.domains import Domains, encode
+
+Result = TypeVar("Result")
+
+# A numeric column is (name, None); each level of a categorical one is (name, level).
+CovariateKey: TypeAlias = tuple[str, Any]
+
+_MOST_LEVELS = 100
+_THREADED_SIZE = 500_000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples with their labels.
+
+    Attributes
+    ----------
+    values : ndarray of shape (n_examples, n_features)
+    domains : Domains
+    conditions : ndarray of shape (n_conditions,)
+        The sorted classes; one placeholder where there are none.
+    condition_codes : ndarray of shape (n_examples,)
+    covariate_keys : list of (name, level)
+    covariates : ndarray of shape (n_examples, n_covariates)
+    weights : ndarray of shape (n_examples, 1 or n_features), optional
+        Known precisions of the examples.
+    """
+
+    values: Array
+    domains: Domains
+    conditions: Array
+    condition_codes: Array
+    covariate_keys: list[CovariateKey]
+    covariates: Array
+    weights: Array | None = None
+
+    @property
+    def cells(self) -> Array:
+        """Each example's position in the flattened domain x condition grid."""
+        return self.domains.codes * len(self.conditions) + self.condition_codes
+
+    def take(self, rows: slice | Array, features: slice | Array) -> "Batch":
+        """Some examples and features, on the same grid. At least one of the two is a slice."""
+        return replace(
+            self,
+            values=self.values[rows, features],
+            domains=replace(self.domains, codes=self.domains.codes[rows], columns={}),
+            condition_codes=self.condition_codes[rows],
+            covariates=self.covariates[rows],
+            weights=None if self.weights is None else take_features(self.weights[rows], features),
+        )
+
+    def in_units(self, units: Array) -> "Batch":
+        """With values divided by ``units``, which has an entry for each of the batch's domains."""
+        if (units == 1).all():
+            return self
+        divisor = units[self.domains.codes, None].astype(self.values.dtype)
+        return replace(self, values=self.values / divisor)
+
+    def covariates_for(self, keys: Sequence[CovariateKey]) -> Array:
+        """The covariates as the columns ``keys`` of a fitted model."""
+        columns = np.zeros((len(self.values), len(keys)))
+        for key, column in zip(self.covariate_keys, self.covariates.T, strict=True):
+            if key not in keys:
+                known = [level for name, level in keys if name == key[0]]
+                raise ValueError(
+                    f"Covariate {key[0]!r} was fitted with "
+                    f"{'numbers' if known == [None] else known} and now has "
+                    f"{'numbers' if key[1] is None else repr(key[1])}."
+                )
+            columns[:, keys.index(key)] = column
+        return columns
+
+
+def read_covariates(domains: Domains, names: Sequence[str]) -> tuple[list[CovariateKey], Array]:
+    """Numeric columns as they are, and an indicator for every level of the others."""
+    keys: list[CovariateKey] = []
+    columns = [np.empty((len(domains.codes), 0))]
+    for name in names:
+        if name not in domains.columns:
+            raise ValueError(
+                f"Covariate {name!r} is neither a column of domains nor a level of X's index. "
+                f"The columns at hand are {list(domains.columns)}."
+            )
+        column = domains.columns[name]
+        levels, codes = encode(column, f"values of covariate {name!r}")
+        if pd.api.types.infer_dtype(levels) in ("string", "bytes"):
+            if len(levels) > _MOST_LEVELS or (len(levels) > 5 and _any_number(levels)):
+                raise ValueError(
+                    f"Covariate {name!r} is text with {len(levels)} values, such as "
+                    f"{levels[:3].tolist()}. Convert it to numbers, or name it in effects."
+                )
+            keys += [(name, level) for level in levels.tolist()]
+            columns.append(np.eye(len(levels))[codes])
+        else:
+            keys.append((name, None))
+            columns.append(column.astype(float)[:, None])
+            if np.isinf(columns[-1]).any():
+                raise ValueError(f"Covariate {name!r} contains infinity.")
+    return keys, np.hstack(columns)
+
+
+def take_features(array: Array, features: slice | Array) -> Array:
+    """Select along the last axis, which has length one where all features share the values."""
+    return array if array.shape[-1] == 1 else np.ascontiguousarray(array[..., features])
+
+
+def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:
+    """Row numbers ordered by group, and where each group starts (with the end last)."""
+    order = np.argsort(codes, kind="stable")
+    return order, np.searchsorted(codes[order], np.arange(n_groups + 1))
+
+
+def map_columns(
+    function: Callable[[Array, int, slice], Result], values: Array, n_jobs: int | None
+) -> list[Result]:
+    """Call ``function(array, first, block)`` on blocks of features, on threads.
+
+    The block is ``array[:, first:]`` of a read-only C-ordered array, so kernels compile for one
+    layout. Other layouts are copied a cache-sized block at a time.
+    """
+    direct = values.flags.c_contiguous
+
+    def run(block: slice) -> Result:
+        array = values.view() if direct else np.array(values[:, block], order="C")
+        array.flags.writeable = False
+        return function(array, block.start if direct else 0, block)
+
+    width = 4096 if direct else min(4096, max(64, 2**18 // len(values)))
+    threads = n_jobs if values.size > _THREADED_SIZE else 1
+    return map_threads(run, blocks(values.shape[1], width), threads)
+
+
+def _any_number(levels: Array) -> bool:
+    return bool(pd.notna(pd.to_numeric(levels.astype(object), errors="coerce")).any())

@@ -1,0 +1,71 @@
+"""Reading a contrast, and turning its tail probabilities into a discovery set."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from bayes_fmri._runtime.arrays import Array
+
+ALTERNATIVES = ("greater", "less", "two-sided")
+_COEFFICIENT = r"(?:(\d+\.?\d*|\.\d+)\s*\*\s*)?"
+
+
+def contrast_weights(contrast: Any, conditions: Sequence[Any], covariates: Sequence[str]) -> Array:
+    """Weights on the class means, then the slopes, from a formula, a mapping or a vector."""
+    names = [*conditions, *covariates]
+    weights = np.zeros(len(names))
+    if contrast is None:
+        if len(conditions) > 1:
+            raise ValueError(f"Name a contrast, such as '{conditions[0]} - {conditions[1]}'.")
+        weights[0] = 1.0
+    elif isinstance(contrast, str):
+        weights = _parse(contrast, [str(name) for name in names])
+    elif isinstance(contrast, Mapping):
+        for name, weight in contrast.items():
+            if name not in names:
+                raise ValueError(f"The contrast names {name!r}, which is not one of {names}.")
+            weights[names.index(name)] = weight
+    elif np.shape(contrast) in ((len(conditions),), (len(names),)):
+        weights[: len(contrast)] = contrast
+    else:
+        raise ValueError(f"The contrast needs one weight for each of {list(conditions)}.")
+    if not weights.any() or not np.isfinite(weights).all():
+        raise ValueError(f"The contrast {contrast!r} needs finite weights that are not all zero.")
+    return weights
+
+
+def tail_probability(above: Array, below: Array, alternative: str) -> Array:
+    """The posterior probability that the claim ``alternative`` is wrong."""
+    if alternative == "two-sided":
+        return np.asarray(np.minimum(2 * np.minimum(above, below), 1.0))
+    return below if alternative == "greater" else above
+
+
+def adjust(tails: Array) -> Array:
+    """Benjamini-Hochberg adjusted values; NaN marks a feature that is not tested."""
+    tested = ~np.isnan(tails)
+    adjusted = np.full(len(tails), np.nan)
+    if tested.any():
+        adjusted[tested] = stats.false_discovery_control(np.clip(tails[tested], 0, 1))
+    return adjusted
+
+
+def _parse(formula: str, names: list[str]) -> Array:
+    # Names may hold spaces and hyphens, so match the known ones, longest first.
+    known = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
+    term = re.compile(rf"\s*([+-]?)\s*{_COEFFICIENT}({known})\s*(?=[+-]|$)")
+    weights, position = np.zeros(len(names)), 0
+    while position < len(formula):
+        match = term.match(formula, position)
+        if match is None:
+            raise ValueError(
+                f"Cannot read {formula[position:].strip()!r} in the contrast {formula!r}. Write "
+                f"terms like 'a - 0.5 * b - 0.5 * c' with names from {names}."
+            )
+        sign, coefficient, name = match.groups()
+        weights[names.index(name)] += float(sign + (coefficient or "1"))
+        position = match.end()
+    return weights

@@ -1,0 +1,143 @@
+"""The default fit: variances at the mode of their marginal posterior, means in closed form."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.modes import Solution, solve
+from bayes_fmri.models.hierarchy.posterior import SystemPosterior
+from bayes_fmri.models.hierarchy.protocols import THETA, Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+
+_MOST_STEPS = 500
+
+
+@dataclass(frozen=True)
+class MarginalFit:
+    """A system and its solution."""
+
+    system: System
+    solution: Solution
+
+    @classmethod
+    def at_mode(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
+        """Find each feature's most probable variances."""
+        fit, failures = cls._solve(system, system.prior.location[:, None], _MOST_STEPS, n_jobs)
+        if failures:
+            warnings.warn(
+                f"The variances of {failures} features did not converge in {_MOST_STEPS} steps.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return fit
+
+    @classmethod
+    def near_mode(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
+        """Take one scoring step from the prior's centre, which is close enough for left-out folds."""
+        return cls._solve(system, system.prior.location[:, None], 1, n_jobs)[0]
+
+    @classmethod
+    def at_ratios(
+        cls, system: System, log_ratios: Array, n_jobs: int | None = None
+    ) -> "MarginalFit":
+        """Solve at given log ratios, of shape (n_components, 1 or n_features)."""
+        return cls._solve(system, log_ratios, 0, n_jobs)[0]
+
+    @classmethod
+    def _solve(
+        cls, system: System, log_ratios: Array, most_steps: int, n_jobs: int | None
+    ) -> tuple["MarginalFit", int]:
+        design, n_features = system.design, system.statistics.n_features
+        fixed, cells = (design.n_fixed, n_features), (len(design.levels), n_features)
+        solution = Solution(
+            log_ratios + np.zeros(n_features),
+            np.empty(n_features),
+            np.empty(fixed),
+            np.empty(fixed),
+            np.empty(cells),
+            np.empty(cells),
+        )
+        inputs = system.pattern, system.equations, system.prior.search(most_steps), solution
+        failures = system.map_features(
+            lambda start, stop: solve(*inputs, start, stop), 1 + min(most_steps, 6), n_jobs
+        )
+        solution.noise[~system.prior.varying] = 0.0
+        return cls(system, solution), sum(failures)
+
+    @property
+    def statistics(self) -> CellStatistics:
+        """What was fitted."""
+        return self.system.statistics
+
+    @property
+    def basis(self) -> CovariateBasis:
+        """The covariate columns."""
+        return self.system.basis
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The variance components."""
+        return [component.name for component in self.system.design.components]
+
+    @property
+    def dims(self) -> dict[str, Dims]:
+        """The dimensions of each estimate."""
+        dims = {"theta": THETA, "mu": THETA[1:], "tau": ("effect", "feature"), "sigma": THETA[2:]}
+        return dims | ({"beta": ("covariate", "feature")} if self.basis.names else {})
+
+    def estimate(self, name: str) -> Array:
+        """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the variances."""
+        solution, n_conditions = self.solution, self.system.design.n_conditions
+        noise = solution.noise
+        values = {
+            "theta": lambda: solution.theta,
+            "theta_sd": lambda: np.sqrt(noise * np.maximum(solution.spread - 1, 0)),
+            "mu": lambda: solution.fixed[:n_conditions],
+            "mu_sd": lambda: np.sqrt(noise * solution.fixed_variance[:n_conditions]),
+            "beta": lambda: solution.fixed[n_conditions:] * self.basis.scale[:, None],
+            "tau": lambda: np.sqrt(noise * np.exp(solution.log_ratios)),
+            "sigma": lambda: np.sqrt(noise),
+        }[name]()
+        return np.where(self.statistics.counts.any(axis=(0, 1)), values, np.nan)
+
+    def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:
+        """The predictive distribution of the fitted domains, followed by the new ones.
+
+        A new domain is a row of empty cells: it shares the effects of its known levels and gets
+        the prior variance of the others.
+        """
+        fit = self
+        if new_domains:
+            fit = self.at_ratios(
+                self.system.with_empty(new_domains), self.solution.log_ratios, n_jobs
+            )
+        solution, statistics = fit.solution, fit.statistics
+        noise = solution.noise
+        if statistics.counts.shape[2] > 1:  # A feature that some class lacks cannot compare them.
+            observed = statistics.counts.any(axis=0)
+            noise = np.where(observed[observed.any(axis=1)].all(axis=0), noise, 0.0)
+        shape = statistics.means.shape
+        slopes = solution.fixed[shape[1] :]
+        return Predictive(
+            solution.theta.reshape(shape), solution.spread.reshape(shape), noise, slopes
+        )
+
+    def select(self, features: slice | Array) -> "MarginalFit":
+        """Some features, under the prior learnt from all."""
+        parts = (np.ascontiguousarray(array[..., features]) for array in self.solution)
+        return replace(self, system=self.system.select(features), solution=Solution(*parts))
+
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
+        """The posterior of ``weights`` times the class means and slopes, variances integrated."""
+        return integrate_contrast(self.system, weights, threshold, n_jobs)
+
+    def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> SystemPosterior:
+        """The posterior of some features."""
+        return SystemPosterior(self.system.select(features), axes, self.dims, n_jobs)

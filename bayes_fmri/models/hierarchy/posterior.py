@@ -1,0 +1,140 @@
+"""Draws from a system's posterior: the variances first, then the means given them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.models.hierarchy.design import Pattern
+from bayes_fmri.models.hierarchy.elimination import (
+    LANES,
+    Equations,
+    assemble,
+    factorize,
+    precisions,
+    substitute,
+)
+from bayes_fmri.models.hierarchy.propriety import check_proper
+from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
+from bayes_fmri.models.hierarchy.quadrature import Quadrature, map_with_progress
+from bayes_fmri.models.hierarchy.system import System
+
+
+@dataclass(frozen=True)
+class SystemPosterior:
+    """The posterior of a system, with the axes and dims that its variables are given."""
+
+    system: System
+    axes: Axes
+    dims: dict[str, Dims]
+    n_jobs: int | None
+
+    def marginal_model(self) -> Any:
+        """The PyMC model of the variances, with every mean integrated out."""
+        from bayes_fmri.models.hierarchy.pymc_models import marginal_model
+
+        check_proper(self.system)
+        return marginal_model(self.system, self.axes, self.dims)
+
+    def explicit_model(self, rows: Rows | None, mean_hook: MeanHook | None) -> Any:
+        """The PyMC model with every mean explicit; without rows, only the prior."""
+        from bayes_fmri.models.hierarchy.pymc_models import explicit_model
+
+        check_proper(self.system)
+        if rows is None and self.system.prior.flat_power:
+            raise ValueError("A flat prior is improper, so there are no draws from it.")
+        return explicit_model(self.system, self.axes, self.dims, rows, mean_hook)
+
+    def exact_draws(self, n_draws: int, rng: np.random.Generator) -> dict[str, Array]:
+        """Independent draws: a node by its weight, the noise given the node, then the means."""
+        size, n_features = len(self.system.prior.location), self.system.statistics.n_features
+        quadrature = Quadrature(self.system, 2048 if size <= 2 else 8192, rng)
+        log_ratios, sigma = np.empty((n_draws, size, n_features)), np.empty((n_draws, n_features))
+        streams = rng.spawn(-(-n_features // LANES))
+
+        def draw_variances(block: slice) -> None:
+            stream = streams[block.start // LANES]
+            nodes = quadrature.nodes(np.arange(block.start, block.stop), np.empty(0))
+            lanes = np.arange(len(nodes.df))
+            repeats = stream.multinomial(n_draws, nodes.weights.T)
+            chosen = np.repeat(np.arange(repeats.size), repeats.ravel()) % repeats.shape[1]
+            chosen = stream.permuted(chosen.reshape(-1, n_draws), axis=1).T
+            noise = nodes.noise[chosen, lanes]
+            if np.isfinite(nodes.df).all():
+                noise *= nodes.df / stream.chisquare(nodes.df, noise.shape)
+            sigma[:, block] = np.sqrt(noise)
+            log_ratios[..., block] = nodes.log_ratios[chosen, :, lanes].transpose(0, 2, 1)
+
+        map_with_progress(draw_variances, n_features, self.n_jobs, "Drawing variances")
+        return self._with_means(log_ratios, sigma, rng)
+
+    def recover(self, draws: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        """Complete the marginal model's draws of the variances with draws of the means."""
+        n_draws, n_features = len(draws["sigma"]), self.system.statistics.n_features
+        log_ratios = draws.get("log_ratio", np.empty(0)).reshape(n_draws, -1, n_features)
+        return self._with_means(log_ratios, draws["sigma"].reshape(n_draws, n_features), rng)
+
+    def _with_means(
+        self, log_ratios: Array, sigma: Array, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        system, (n_draws, n_features) = self.system, sigma.shape
+        design, inputs = system.design, (system.pattern, system.equations)
+        sigma = sigma * system.prior.varying
+        theta = np.empty((n_draws, len(design.levels), n_features))
+        fixed = np.empty((n_draws, design.n_fixed, n_features))
+        streams = rng.spawn(-(-n_features // LANES))
+
+        def draw_means(block: slice) -> None:
+            variances = log_ratios[..., block].copy(), sigma[:, block].copy()
+            features = np.arange(block.start, block.stop)
+            _draw_means(*inputs, features, variances, streams[block.start // LANES], (theta, fixed))
+
+        map_with_progress(draw_means, n_features, self.n_jobs, "Drawing means")
+        draws = {
+            "theta": theta,
+            "mu": fixed[:, : design.n_conditions],
+            "beta": fixed[:, design.n_conditions :] * system.basis.scale[:, None],
+            "tau": sigma[:, None] * np.exp(log_ratios / 2),
+            "sigma": sigma,
+        }
+        return {name: values for name, values in draws.items() if values.size}
+
+
+@kernel(fastmath=REORDER)
+def _draw_means(
+    pattern: Pattern,
+    equations: Equations,
+    features: Array,
+    variances: tuple[Array, Array],
+    rng: np.random.Generator,
+    out: tuple[Array, Array],
+) -> None:
+    log_ratios, sigma = variances
+    theta, fixed = out
+    normal = assemble(pattern, equations, features)[0]
+    width, first, n_columns = len(features), features[0], len(pattern.components)
+    first_fixed = n_columns - fixed.shape[1]
+    coefficients = np.empty((n_columns, width))
+    for draw in range(len(sigma)):
+        factor = normal.copy()
+        factorize(pattern, factor, precisions(equations, features, log_ratios[draw]))
+        for column in range(n_columns):
+            diagonal = pattern.starts[column]
+            for f in range(width):
+                coefficients[column, f] = rng.standard_normal()
+            for f in range(width):
+                coefficients[column, f] *= sigma[draw, f] * np.sqrt(factor[diagonal, f])
+        substitute(pattern, factor, coefficients)
+        for column in range(first_fixed, n_columns):
+            is_mean = column < n_columns - equations.covariate_means.shape[1]
+            for f in range(width):
+                coefficients[column, f] += is_mean * equations.centre[first + f]
+                fixed[draw, column - first_fixed, first + f] = coefficients[column, f]
+        for cell in range(len(pattern.terms)):
+            total = theta[draw, cell, first:]
+            for term in range(log_ratios.shape[1] + 1):
+                column = pattern.terms[cell, term]
+                for f in range(width):
+                    total[f] = (total[f] if term else 0.0) + coefficients[column, f]

@@ -1,0 +1,175 @@
+"""Priors on the variances: learnt across features, flat, or fixed by the user."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.hierarchy.design import Pattern
+from bayes_fmri.models.hierarchy.elimination import Equations, assemble
+from bayes_fmri.models.hierarchy.modes import Search, climb, score
+from bayes_fmri.models.hierarchy.statistics import Pooled
+from bayes_fmri.models.hierarchy.units import evenly
+
+# The prior variance of a class mean, as a multiple of its feature's total variance.
+_MEAN_VAGUENESS = 1000.0
+_FLAT_PRECISION = 1e-20
+# The SD of a log variance ratio when no other feature says anything about it, and its floor.
+_WIDEST_SPREAD, _NARROWEST_SPREAD = 3.0, 0.5
+_SAMPLED_FEATURES = 512
+
+
+@dataclass(frozen=True)
+class FixedPrior:
+    """A proper prior that does not depend on the data, the same for every feature.
+
+    Parameters
+    ----------
+    noise_scale, noise_df : float
+        ``sigma^2`` is scaled inverse chi-squared with scale ``noise_scale^2``.
+    ratio_median, ratio_spread : float
+        Each ``tau^2 / sigma^2`` is log-normal with this median and this SD of its logarithm.
+    mean, mean_ratio : float
+        Each class mean is normal about ``mean`` with variance ``mean_ratio * sigma^2``.
+    """
+
+    noise_scale: float = 1.0
+    noise_df: float = 4.0
+    ratio_median: float = 0.3
+    ratio_spread: float = 1.5
+    mean: float = 0.0
+    mean_ratio: float = 100.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not np.isfinite(value) or (name != "mean" and value <= 0):
+                raise ValueError(f"FixedPrior needs a finite, positive {name}, got {value}.")
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The prior of a fit.
+
+    Attributes
+    ----------
+    location, spread : ndarray of shape (n_components,)
+        Mean and SD of each log ratio ``log(tau^2 / sigma^2)``; the SD is infinite if flat.
+    flat_power : float
+        0 for a proper prior, 1 if flat in tau and 2 if flat in tau squared.
+    centre, fixed_precision, noise_df, noise_squares : ndarray of shape (n_features,)
+        As in ``Equations``.
+    noise_guess : ndarray of shape (n_features,)
+        A rough noise variance, which sets the scale that samplers work on.
+    varying : ndarray of shape (n_features,)
+        False for a constant or wholly missing feature.
+    """
+
+    location: Array
+    spread: Array
+    flat_power: float
+    centre: Array
+    fixed_precision: Array
+    noise_df: Array
+    noise_squares: Array
+    noise_guess: Array
+    varying: Array
+
+    @classmethod
+    def build(
+        cls,
+        kind: str | FixedPrior,
+        pooled: Pooled,
+        shape: tuple[int, int],
+        known_noise: Array | None,
+    ) -> "Prior":
+        """The prior for (n_components, n_fixed), before anything is learnt across features."""
+        n_components, n_fixed = shape
+        ones = np.ones(len(pooled.mean))
+        varying = pooled.total_squares > 0
+        total = np.where(varying, pooled.total_squares / np.maximum(pooled.count, 1e-300), 1.0)
+        if known_noise is None:
+            # The within-cell variance, drawn towards the total by one degree of freedom.
+            df = np.where(pooled.within_squares > 0, pooled.count - pooled.n_cells, 0.0)
+            within = np.where(df > 0, pooled.within_squares / np.maximum(df, 1), total)
+            guess = within * (total / within) ** (1 / (df + 1))
+        else:
+            varying = (pooled.count > 0) & (known_noise > 0)
+            guess = np.where(varying, known_noise, 1.0)
+            total = np.where(pooled.total_squares > 0, total, 0.0) + guess
+        prior = cls(
+            location=np.zeros(n_components),
+            spread=np.full(n_components, _WIDEST_SPREAD),
+            flat_power=0.0,
+            centre=pooled.mean,
+            fixed_precision=guess / (_MEAN_VAGUENESS * total),
+            noise_df=ones,
+            noise_squares=guess,
+            noise_guess=guess,
+            varying=varying,
+        )
+        if isinstance(kind, FixedPrior):
+            prior = replace(
+                prior,
+                location=np.full(n_components, np.log(kind.ratio_median)),
+                spread=np.full(n_components, float(kind.ratio_spread)),
+                centre=kind.mean * ones,
+                fixed_precision=ones / kind.mean_ratio,
+                noise_df=kind.noise_df * ones,
+                noise_squares=kind.noise_df * kind.noise_scale**2 * ones,
+                varying=pooled.count > 0,
+            )
+        elif kind == "flat":
+            # Each flat fixed effect uses up a degree of freedom, which makes the mode REML's.
+            prior = replace(
+                prior,
+                spread=np.full(n_components, np.inf),
+                flat_power=1.0,
+                fixed_precision=_FLAT_PRECISION * ones,
+                noise_df=np.where(varying, -n_fixed, 10.0),
+                noise_squares=np.where(varying, 0.0, 10.0),
+            )
+        if known_noise is not None:
+            return replace(prior, noise_df=np.inf * ones, noise_squares=guess)
+        return prior
+
+    def select(self, features: slice | Array) -> "Prior":
+        """The prior of some features."""
+        names = "centre", "fixed_precision", "noise_df", "noise_squares", "noise_guess", "varying"
+        return replace(self, **{name: getattr(self, name)[features] for name in names})
+
+    def search(self, most_steps: int = 500) -> Search:
+        """The search for each feature's modal ratios."""
+        tolerance = 1e-13 if self.flat_power else 1e-3
+        return Search(self.location, self.spread**-2, 0.0, tolerance, most_steps, False)
+
+    def learn(self, pattern: Pattern, equations: Equations) -> "Prior":
+        """Empirical Bayes for the ratios, on evenly spaced features.
+
+        The ratio that suits all features best estimates the mean ratio. If the features shared
+        it, their scores would have the variance I of the information; a true ratio that varies
+        with squared coefficient of variation v makes that I + I^2 v.
+        """
+        most = int(np.clip(2**22 // len(pattern.rows), 32, _SAMPLED_FEATURES))
+        features = evenly(np.flatnonzero(self.varying), most)
+        n_components, n_features = len(self.location), len(features)
+        if not n_components or not n_features:
+            return self
+        system = assemble(pattern, equations, features)
+        search = Search(self.location, self.spread**-2, 0.0, 0.1, 100, True)
+        shared = climb(pattern, equations, features, system, search)[0]
+        _, scores, information = score(pattern, equations, features, system, shared)
+        mean_score, information = scores.mean(axis=1), information.mean(axis=1)
+        for component, nudge in enumerate(0.01 * np.eye(n_components)):
+            nudged = score(pattern, equations, features, system, shared + nudge[:, None])[1]
+            curvature = (mean_score[component] - nudged[component].mean()) / 0.01
+            information[component] = max(information[component], curvature + mean_score[component])
+        excess = scores.var(axis=1) - information
+        # The estimate of v has variance 2 / (I^2 n); it is weighed against a guess of 1 +- 1.
+        weight = information**2 * (n_features - 1) / 2
+        variation = np.maximum((excess * (n_features - 1) / 2 + 1) / (weight + 1), 0.0)
+        log_variance = np.log1p(variation)
+        borrowed = (n_features - 1) / (n_features + 3)
+        spread = np.sqrt(
+            borrowed * (log_variance + _NARROWEST_SPREAD**2) + (1 - borrowed) * _WIDEST_SPREAD**2
+        )
+        return replace(self, location=shared[:, 0] - borrowed * log_variance / 2, spread=spread)

@@ -1,0 +1,83 @@
+"""The predictive distribution implied by posterior draws."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri.data.domains import Label
+from bayes_fmri.inference.results import get_group
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.protocols import Axes, MeansFit, Predictive
+from bayes_fmri.models.hierarchy.sampling import grid_draws
+from bayes_fmri.models.hierarchy.units import evenly
+
+# A new domain's moments are averaged over this many draws of the variances.
+_VARIANCE_DRAWS = 64
+
+
+def predictive_from_draws(
+    fast: Predictive, posterior: Any, fit: MeansFit, axes: Axes, new_domains: list[Label]
+) -> Predictive:
+    """``fast``, with the sampled features' means and variances taken from the draws."""
+    sampled = get_group(posterior, "posterior")
+    if not {"theta", "sigma"} <= set(sampled.data_vars):
+        raise ValueError("posterior needs draws of theta and sigma, as sample() returns them.")
+    features = pd.Index(axes.coords["feature"]).get_indexer(sampled["feature"].values)
+    same = (sampled[dim].values.tolist() == axes.coords[dim] for dim in ("domain", "condition"))
+    if (features < 0).any() or not all(same):
+        raise ValueError(
+            "posterior has other domains, classes or features than this model. Sample again "
+            "after every fit or partial_fit."
+        )
+    draws = {
+        name: sampled[name].transpose("chain", "draw", *axes.dims(dims)).values
+        for name, dims in fit.dims.items()
+        if name in sampled
+    }
+    draws = {name: values.reshape(-1, *values.shape[2:]) for name, values in draws.items()}
+    grid = grid_draws(draws, fit, len(features))
+    noise = np.mean(grid.sigma**2, axis=0)
+    mean, variance = grid.theta.mean(axis=0), grid.theta.var(axis=0) + noise
+    if new_domains:
+        shape = (len(new_domains), *mean.shape[1:])
+        if isinstance(fit, MarginalFit) and fit.effect_names:
+            system = fit.system.select(features).with_empty(new_domains)
+            with np.errstate(invalid="ignore"):
+                ratios = np.nan_to_num(
+                    (draws["tau"].reshape(len(grid.sigma), -1, len(features)) / grid.sigma[:, 0])
+                    ** 2,
+                    nan=1.0,
+                )
+            parts = [
+                MarginalFit.at_ratios(system, np.log(ratios[draw])).predictive([])
+                for draw in evenly(np.arange(len(ratios)), _VARIANCE_DRAWS)
+            ]
+            means = np.array([part.mean[len(mean) :] for part in parts])
+            own = np.mean([part.spread[len(mean) :] * part.noise for part in parts], axis=0)
+            new_mean, new_variance = means.mean(axis=0), own + means.var(axis=0)
+        else:
+            new_mean = (
+                fast.mean[len(mean) :, :, features]
+                - _fast_mu(fit, features)
+                + draws["mu"].mean(axis=0)
+            )
+            between = np.mean(draws["tau"] ** 2, axis=0) if "tau" in draws else np.zeros(1)
+            if "effect" in axes.dims(fit.dims["tau"]) and "tau" in draws:
+                between = between.sum(axis=0)
+            new_variance = np.broadcast_to(noise + draws["mu"].var(axis=0) + between, shape)
+        mean, variance = np.concatenate([mean, new_mean]), np.concatenate([variance, new_variance])
+
+    result = Predictive(*(array.copy() for array in fast))
+    scale = result.noise[features]
+    result.mean[..., features] = mean
+    usable = (scale > 0) & np.isfinite(result.spread[..., features]) & (variance > 0)
+    result.spread[..., features] = np.where(
+        usable, variance / np.where(scale > 0, scale, 1), np.inf
+    )
+    result.slopes[:, features] = grid.slopes.mean(axis=0)
+    return result
+
+
+def _fast_mu(fit: MeansFit, features: Any) -> Any:
+    return np.nan_to_num(fit.estimate("mu")[..., features])

@@ -1,0 +1,279 @@
+"""Mergeable sufficient statistics: all that a hierarchical model keeps of its examples."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.data.domains import Effects, Label, check_spelling, match_domains
+from bayes_fmri.data.features import refuse_infinity
+from bayes_fmri.models.hierarchy.batch import Batch, group_rows, map_columns, take_features
+from bayes_fmri.models.hierarchy.covariates import CovariateMoments
+from bayes_fmri.models.hierarchy.moments import add_moments, cell_moments, pool_moments
+
+
+class Pooled(NamedTuple):
+    """Per-feature totals over cells."""
+
+    count: Array  # type: ignore[assignment]
+    mean: Array
+    total_squares: Array
+    within_squares: Array
+    n_cells: Array
+
+
+@dataclass(frozen=True)
+class CellStatistics:
+    """Count, mean and sum of squares of every feature in every cell.
+
+    A cell is one condition in one domain. The grid is full: an empty cell is all zeros.
+
+    Attributes
+    ----------
+    effects : Effects
+    domains : list of tuple
+        Sorted labels, one value per ``effects.columns``.
+    conditions : ndarray of shape (n_conditions,)
+    counts : ndarray of shape (n_domains, n_conditions, 1 or n_features)
+        Examples present; per feature only where values are missing.
+    means, squares : ndarray of shape (n_domains, n_conditions, n_features)
+        Cell means, and sums of squares about them.
+    covariates : CovariateMoments or None
+    n_weighted : int
+        How many examples came with standard errors: all or none. ``counts`` sums their precisions.
+    feature_names, space : optional
+        What the features were, so that different ones are never merged.
+    """
+
+    effects: Effects
+    domains: list[Label]
+    conditions: Array
+    counts: Array
+    means: Array
+    squares: Array
+    covariates: CovariateMoments | None = None
+    n_weighted: int = 0
+    feature_names: Array | None = None
+    space: object = None
+
+    @classmethod
+    def from_batch(
+        cls, batch: Batch, rows: Array | None = None, n_jobs: int | None = None
+    ) -> "CellStatistics":
+        """Summarise ``batch``, or only its ``rows``, in one pass."""
+        grid = (len(batch.domains.labels), len(batch.conditions))
+        n_cells, n_features = grid[0] * grid[1], batch.values.shape[1]
+        if n_cells * n_features > 2**27:
+            require_memory(
+                32 * n_cells * n_features,
+                f"A model of {grid[0]} domains x {grid[1]} classes x {n_features} features",
+                "Select fewer features or, where each subject gives one example, make the site "
+                "the domain.",
+            )
+        order, starts = group_rows(batch.cells if rows is None else batch.cells[rows], n_cells)
+        order = order if rows is None else rows[order]
+        means, squares = np.empty((n_cells, n_features)), np.empty((n_cells, n_features))
+
+        def summarize_block(values: Array, first: int, block: slice) -> tuple[slice, Array | None]:
+            counts = np.empty((n_cells, block.stop - block.start))
+            weights = batch.weights
+            if weights is not None:
+                weights = np.broadcast_to(weights, batch.values.shape)[:, block].copy()
+            missing, finite = cell_moments(
+                values, first, weights, order, starts, counts, means, squares, block.start
+            )
+            if not finite:
+                refuse_infinity(batch.values)
+                raise ValueError("The input has values too large to square. Rescale it.")
+            return block, counts if missing else None
+
+        counts = np.diff(starts).astype(float)[:, None]
+        for block, own_counts in map_columns(summarize_block, batch.values, n_jobs):
+            if own_counts is not None:
+                if counts.shape[1] < n_features:
+                    counts = np.repeat(counts, n_features, axis=1)
+                counts[:, block] = own_counts
+        covariates = None
+        if batch.covariate_keys:
+            cell_rows = np.split(order, starts[1:-1])
+            covariates = CovariateMoments.from_batch(batch, cell_rows, counts, means)
+        return cls(
+            batch.domains.effects,
+            batch.domains.labels,
+            batch.conditions,
+            counts.reshape(*grid, -1),
+            means.reshape(*grid, -1),
+            squares.reshape(*grid, -1),
+            covariates,
+            n_weighted=0 if batch.weights is None else len(order),
+        )
+
+    @classmethod
+    def merge(cls, parts: Iterable["CellStatistics"]) -> "CellStatistics":
+        """The statistics of all the parts' examples together. Labels match by value."""
+        parts = list(parts)
+        if not parts:
+            raise ValueError("There are no statistics to merge.")
+        first = parts[0]
+        domains, conditions = first.domains, set(first.conditions.tolist())
+        for part in parts[1:]:
+            first._check_mergeable(part)
+            match_domains(first.effects, domains, part.domains)
+            check_spelling(conditions, part.conditions.tolist(), "class", strict=False)
+            domains = list(dict.fromkeys(domains + part.domains))
+            conditions.update(part.conditions.tolist())
+        domains = sorted(domains)
+        classes = np.unique(np.concatenate([part.conditions for part in parts]))
+        grid, n_features = (len(domains), len(classes)), first.n_features
+        width = max(part.counts.shape[2] for part in parts)
+        covariates = None
+        if first.covariates is not None:
+            names = [name for name, _ in first.covariates.keys]
+            seen = {key for part in parts if part.covariates for key in part.covariates.keys}
+            keys = sorted(seen, key=lambda key: (names.index(key[0]), key[1]))
+            covariates = CovariateMoments.zeros(keys, grid[0] * grid[1], width, n_features)
+        merged = replace(
+            first,
+            domains=domains,
+            conditions=classes,
+            counts=np.zeros((*grid, width)),
+            means=np.zeros((*grid, n_features)),
+            squares=np.zeros((*grid, n_features)),
+            covariates=covariates,
+            n_weighted=sum(part.n_weighted for part in parts),
+        )
+        for part in parts:
+            merged._add(part, 1.0)
+        return merged
+
+    @property
+    def n_features(self) -> int:
+        """The number of features."""
+        return int(self.means.shape[2])
+
+    @property
+    def cell_counts(self) -> Array:
+        """Examples per (domain, condition), in the best covered feature."""
+        return np.asarray(self.counts.max(axis=2))
+
+    def flat(self) -> tuple[Array, Array, Array]:
+        """Views of the counts, means and squares with one row per cell."""
+        n_cells = len(self.domains) * len(self.conditions)
+        return (
+            self.counts.reshape(n_cells, -1),
+            self.means.reshape(n_cells, -1),
+            self.squares.reshape(n_cells, -1),
+        )
+
+    def pooled(self) -> Pooled:
+        """Totals over all cells."""
+        return Pooled(*pool_moments(*self.flat()))
+
+    def fingerprint(self) -> str:
+        """A digest that is the same for the same examples in any order."""
+        digest = hashlib.sha256(repr((self.domains, self.conditions.tolist())).encode())
+        for array in (self.counts, self.means, self.squares):
+            digest.update(np.frexp(array.sum(axis=2))[0].round(9).tobytes())
+        return digest.hexdigest()
+
+    def select(
+        self, features: slice | Array = slice(None), conditions: slice | Array = slice(None)
+    ) -> "CellStatistics":
+        """Some features and conditions."""
+        covariates, names = self.covariates, self.feature_names
+        if covariates is not None:
+            cells = np.arange(len(covariates.means)).reshape(self.means.shape[:2])
+            covariates = covariates.select(cells[:, conditions].ravel(), features)
+        counts, means, squares = (
+            np.ascontiguousarray(take_features(array[:, conditions], features))
+            for array in (self.counts, self.means, self.squares)
+        )
+        return replace(
+            self,
+            conditions=self.conditions[conditions],
+            counts=counts,
+            means=means,
+            squares=squares,
+            covariates=covariates,
+            feature_names=None if names is None else names[features],
+        )
+
+    def scaled(self, weights: Array, units: Array) -> "CellStatistics":
+        """With examples reweighted and values divided by ``units``.
+
+        Both broadcast against (n_domains, 1 or n_features). A weight of zero empties a domain.
+        """
+        shape = (len(self.domains), 1)
+        weights, units = weights * np.ones(shape), units * np.ones(shape)
+        covariates = self.covariates
+        if covariates is not None:
+            per_cell = (np.repeat(a, len(self.conditions), axis=0) for a in (weights, units))
+            covariates = covariates.scaled(*per_cell)
+        return replace(
+            self,
+            counts=self.counts * weights[:, None],
+            means=self.means * ((weights > 0) / units)[:, None],
+            squares=self.squares * (weights / units**2)[:, None],
+            covariates=covariates,
+        )
+
+    def without(self, examples: "CellStatistics", domains: Array) -> "CellStatistics":
+        """On the same grid, less the domains marked true and some ``examples`` of the others."""
+        left = self.scaled(1.0 - domains[:, None], np.ones((1, 1)))
+        left._add(examples, -1.0)
+        return left
+
+    def with_empty(self, domains: list[Label]) -> "CellStatistics":
+        """With further domains that have no examples, appended after the present ones."""
+
+        def pad(array: Array, rows: int) -> Array:
+            return np.concatenate([array, np.zeros((rows, *array.shape[1:]))])
+
+        covariates = self.covariates
+        if covariates is not None:
+            arrays = (covariates.means, covariates.scatter, covariates.cross)
+            n_cells = len(domains) * len(self.conditions)
+            covariates = CovariateMoments(covariates.keys, *(pad(a, n_cells) for a in arrays))
+        return replace(
+            self,
+            domains=self.domains + domains,
+            counts=pad(self.counts, len(domains)),
+            means=pad(self.means, len(domains)),
+            squares=pad(self.squares, len(domains)),
+            covariates=covariates,
+        )
+
+    def _add(self, part: "CellStatistics", sign: float) -> None:
+        domains = match_domains(self.effects, self.domains, part.domains)
+        conditions = np.searchsorted(self.conditions, part.conditions)
+        cells = (domains[:, None] * len(self.conditions) + conditions).ravel()
+        ours, theirs = self.flat(), part.flat()
+        if self.covariates is not None and part.covariates is not None:
+            counts = (ours[0][cells], sign * theirs[0])
+            self.covariates.add(cells, part.covariates, counts, theirs[1] - ours[1][cells])
+        add_moments(*ours, cells, theirs, sign)
+
+    def _check_mergeable(self, other: "CellStatistics") -> None:
+        def kinds(part: "CellStatistics") -> set[tuple[str, bool]]:
+            keys = part.covariates.keys if part.covariates else []
+            return {(name, level is None) for name, level in keys}
+
+        named = self.feature_names is not None and other.feature_names is not None
+        differences = {
+            "domain types": self.effects != other.effects,
+            "numbers of features": self.n_features != other.n_features,
+            "feature names": named
+            and not np.array_equal(np.asarray(self.feature_names), np.asarray(other.feature_names)),
+            "masks or preprocessing": self.space is not None
+            and other.space is not None
+            and self.space != other.space,
+            "covariates": kinds(self) != kinds(other),
+            "noise (sigma= is given for only one)": bool(self.n_weighted) != bool(other.n_weighted),
+        }
+        for what, differs in differences.items():
+            if differs:
+                raise ValueError(f"These examples cannot be combined: their {what} differ.")

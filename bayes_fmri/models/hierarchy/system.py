@@ -1,0 +1,96 @@
+"""A design, its data and its prior, laid out for the elimination kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.design import Design, Pattern
+from bayes_fmri.models.hierarchy.elimination import LANES, Equations
+from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class System:
+    """The Gaussian model of every feature, given its variances."""
+
+    statistics: CellStatistics
+    basis: CovariateBasis
+    design: Design
+    prior: Prior
+
+    @classmethod
+    def build(
+        cls, statistics: CellStatistics, prior: str | FixedPrior, known_noise: Array | None = None
+    ) -> "System":
+        """Lay out ``statistics`` and, for the ``"empirical"`` prior, learn it."""
+        basis = CovariateBasis.from_moments(statistics.covariates, statistics.counts)
+        design = Design.build(statistics, len(basis.names))
+        shape = len(design.components), design.n_fixed
+        start = Prior.build(prior, statistics.pooled(), shape, known_noise)
+        system = cls(statistics, basis, design, start)
+        if prior != "empirical":
+            return system
+        return replace(system, prior=start.learn(design.pattern, system.equations))
+
+    @property
+    def pattern(self) -> Pattern:
+        """The design's sparsity pattern."""
+        return self.design.pattern
+
+    @cached_property
+    def equations(self) -> Equations:
+        """The kernels' view of the data and prior."""
+        counts, means, squares = self.statistics.flat()
+        moments, prior, matrix = self.statistics.covariates, self.prior, self.basis.matrix
+        size = self.design.n_covariates
+        covariate_means = np.zeros((len(counts), size, counts.shape[1]))
+        products = np.zeros((size, size + 1, means.shape[1]))
+        if moments is not None:
+            covariate_means[:] = matrix.T @ moments.means - self.basis.offset[:, None]
+            scatter = moments.scatter.sum(axis=0)
+            products[:, :size] = np.einsum("pa,qb,pqf->abf", matrix, matrix, scatter)
+            products[:, size] = matrix.T @ moments.cross.sum(axis=0)
+        return Equations(
+            counts,
+            means,
+            squares,
+            covariate_means,
+            products,
+            prior.centre,
+            prior.fixed_precision,
+            prior.noise_df,
+            prior.noise_squares,
+        )
+
+    def select(self, features: slice | Array) -> "System":
+        """Some features, under the prior learnt from all."""
+        statistics, prior = self.statistics.select(features), self.prior.select(features)
+        return replace(self, statistics=statistics, prior=prior)
+
+    def with_empty(self, domains: list[Label]) -> "System":
+        """With further domains that have no examples."""
+        statistics = self.statistics.with_empty(domains)
+        design = Design.build(statistics, self.design.n_covariates, self.design.components)
+        return replace(self, statistics=statistics, design=design)
+
+    def map_features(
+        self, function: Callable[[int, int], Result], passes: int, n_jobs: int | None
+    ) -> list[Result]:
+        """Call ``function(start, stop)`` over the features, on threads if the work is large.
+
+        ``passes`` is roughly how often each feature is factorised.
+        """
+        work = len(self.pattern.rows) * LANES * passes
+        size = LANES * int(np.clip(2**22 // work, 1, 64))
+        spans = blocks(self.statistics.n_features, size)
+        return map_threads(lambda span: function(span.start, span.stop), spans, n_jobs)
