@@ -36,8 +36,7 @@ def test_means_and_sds_match_dense_algebra(structure, counts, noise_width):
     sums = np.vstack([design, contrast])
     np.testing.assert_allclose(sums @ posterior.effects, sums @ mean, atol=2e-4)
     variances = np.einsum("se,efgf,sg->sf", sums, covariance, sums)
-    for weights, variance in zip(sums[-2:], variances[-2:], strict=True):
-        np.testing.assert_allclose(posterior.sd(weights), np.sqrt(variance), rtol=5e-3)
+    np.testing.assert_allclose(posterior.sd(sums), np.sqrt(variances), rtol=5e-3)
     average = np.einsum("se,eg,sg->s", sums, posterior.mean_covariance, sums)
     np.testing.assert_allclose(average, (variances / cells.scale**2).mean(axis=1), rtol=1e-3)
 
@@ -86,7 +85,7 @@ def test_sparse_route_agrees_with_the_exact_one_on_a_larger_graph(monkeypatch):
     assert isinstance(fast.basis, basis.ChebyshevBasis)
     monkeypatch.setattr(basis, "DENSE_LIMIT", 2000)
     exact = naive.problem(mask, BALANCED, noise_width=0.7)[0]
-    weights = np.hstack([term.design for term in terms])[0]
+    weights = np.hstack([term.design for term in terms])[:1]
     sd = exact.sd(weights)
     assert np.abs(weights @ (fast.effects - exact.effects) / sd).max() < 0.1
     assert np.abs(fast.sd(weights) / sd - 1).mean() < 0.02

@@ -19,6 +19,7 @@ from scipy import linalg, sparse
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks, kernel
+from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
 from bayes_fmri.models.spatial import chebyshev
@@ -29,7 +30,7 @@ DENSE_LIMIT = 800
 _TOLERANCE = 1e-8
 _MONTE_CARLO_TOLERANCE = 1e-3
 _COLOURS = 256
-_BANDS = 24
+_BANDS = 48
 
 # From eigenvalues to values, with one leading entry for each eigenvalue.
 Spectrum = Callable[[Array], Array]
@@ -64,7 +65,7 @@ class Basis(ABC):
 
     @abstractmethod
     def diagonal(self, variance: Spectrum) -> Array:
-        """The diagonal of a non-negative function of the Laplacian."""
+        """Diagonals (n_functions, n_features) of non-negative functions of the Laplacian."""
 
     @abstractmethod
     def restrict(self, features: Array) -> tuple[Array, Array]:
@@ -95,7 +96,7 @@ class EigenBasis(Basis):
         return np.tensordot(np.concatenate(parts), self.vectors, (0, 1))
 
     def diagonal(self, variance: Spectrum) -> Array:
-        return np.dot(self.vectors**2, variance(self.eigenvalues))
+        return np.dot(self.vectors**2, variance(self.eigenvalues)).T
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
         return self.eigenvalues, self.vectors[features].T[:, None]
@@ -146,12 +147,13 @@ class ChebyshevBasis(Basis):
         )
         signs = rng.choice(np.float32([-1, 1]), size)
         at_zero, at_level = variance(np.array([0.0, LEVEL]))
-        total = (at_level - at_zero) * self.level**2
-        series = self._expand(lambda at: np.sqrt(np.maximum(variance(at), 0))[:, None], signs)
-        for part in blocks(_COLOURS, 64):
+        total = np.outer(at_level - at_zero, self.level**2)
+        series = self._expand(lambda at: np.sqrt(np.maximum(variance(at), 0)), signs)
+        for part in track(blocks(_COLOURS, 64), "Measuring SDs"):
             probes = (colours == np.arange(_COLOURS)[part, None]) * signs
-            total += np.square(chebyshev.apply_each(self.recurrence, probes, series)).sum(axis=0)
-        return np.asarray(total)
+            for row, own in zip(total, series.T, strict=True):
+                row += np.square(chebyshev.apply_each(self.recurrence, probes, own[:, None])).sum(0)
+        return total
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
         """Split the spectrum into bands by smooth, non-negative windows that sum to one.
@@ -168,7 +170,7 @@ class ChebyshevBasis(Basis):
         damping[1:] *= 2
         fine = chebyshev.nodes(count, self.bound)
         offset = self.bound / self.steps**2
-        points = np.maximum(np.geomspace(offset, self.bound + offset, 2 * _BANDS) - offset, 0)
+        points = np.maximum(np.geomspace(offset, self.bound + offset, _BANDS) - offset, 0)
         windows = np.array([np.interp(fine, points, row) for row in np.eye(len(points))])
         series = windows @ chebvander(2 * fine / self.bound - 1, count - 1) * damping / count
         covariances = np.concatenate([[np.outer(level, level)], np.tensordot(series, products, 1)])
@@ -210,7 +212,7 @@ class ParcelBasis(Basis):
         shares = np.diff(
             [self.level**2, self.members.power(2).sum(axis=0)], axis=0, prepend=0, append=1
         )
-        return np.dot(variance(self.eigenvalues), shares)
+        return np.dot(variance(self.eigenvalues).T, shares)
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
         level, members = self.level[features], self.members[:, features]

@@ -4,6 +4,7 @@ A field's quadratic form needs only differences along the edges, and its
 normalising constant, which depends on kappa, is a sum over the fit's quadrature rule.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +54,8 @@ class Fields:
     def add_effects(self, names: list[str]) -> Any:
         """Every term's maps, stacked (n_effects, n_features), in the data's units."""
         posterior, maps = self.posterior, []
-        for term, name in enumerate(names):
+        for term, label in enumerate(names):
+            name = re.sub(r"\W", "_", label)
             order, *blurs = self.spectra.strengths[term, ORDER:].astype(int)
             shape = (int(np.sum(posterior.strata.term_of == term)), len(posterior.scale))
             level = pm.Normal(f"{name}_level", shape=shape[0])
@@ -69,24 +71,34 @@ class Fields:
             maps.append(total)
         return pt.concatenate(maps) * posterior.scale
 
-    def add_observations(self, name: str, mean: Any, values: Array, counts: Array) -> None:
-        """Maps that are each the mean of ``counts`` examples with spatially correlated noise."""
+    def add_observations(self, mean: Any, sd: Array, values: Array) -> None:
+        """Trials with spatially correlated noise; all three have shape (trial, feature)."""
         noise, basis = self.spectra.noise, self.posterior.basis
-        sd = self.posterior.scale / np.sqrt(counts)[:, None]
-        constant = len(values) * self.counts @ np.log(2 * np.pi * noise(self.spectra.eigenvalues))
-        constant += 2 * np.log(sd).sum()
+        constant = self.counts @ np.log(2 * np.pi * noise(self.spectra.eigenvalues))
+        constant += 2 * np.log(sd).sum(axis=1)
 
         def logp(value: Any, mean: Any) -> Any:
             residual = (value - mean) / sd
             square = self._coloured_product(residual, residual) / noise.peak
             square += (1 / noise.level - 1 / noise.peak) * pt.dot(residual, basis.level) ** 2
-            return -(square + constant / len(values)) / 2
+            return -(square + constant) / 2
 
         def random(mean: Array, rng: Any = None, size: Any = None) -> Array:
             white = rng.standard_normal(values.shape)
             return np.asarray(mean + sd * basis.filter(white, lambda at: noise(at)[:, None] ** 0.5))
 
-        pm.CustomDist(name, mean, logp=logp, random=random, signature="(v)->(v)", observed=values)
+        model = pm.modelcontext(None)
+        model.add_coord("trial", np.arange(len(values)))
+        has_every_feature = len(model.coords["feature"]) == values.shape[1]
+        pm.CustomDist(
+            "observed",
+            mean,
+            logp=logp,
+            random=random,
+            signature="(v)->(v)",
+            observed=values,
+            dims=("trial", "feature" if has_every_feature else "varying_feature"),
+        )
 
     def _field(self, name: str, kappa: Any, order: int, blur: bool, shape: tuple[int, int]) -> Any:
         """Maps with precision proportional to ``(kappa + L) ** order``, over the colour if blurred."""

@@ -1,6 +1,6 @@
 """The spatial model on arrays: cell means and a design in, a Gaussian posterior out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -92,15 +92,11 @@ class FieldPosterior:
     def basis(self) -> Basis:
         return make_basis(self.structure, self.scale)
 
-    def covariance(self, weights: Array, eigenvalues: Array) -> Array:
-        """Covariance of the sums at each eigenvalue, in units of the noise variance."""
+    def covariance(self, weights: Array, eigenvalues: Array, full: bool = True) -> Array:
+        """The sums' covariance, or only their variances, at each eigenvalue in noise units."""
         size = _CHUNK // (self.strata.coupled.sum() ** 2 + len(weights) * len(self.rotated))
-        return np.concatenate(
-            [
-                self.strata.posterior_covariance(weights, *self.spectra(eigenvalues[part]))
-                for part in blocks(len(eigenvalues), size)
-            ]
-        )
+        parts = (self.spectra(eigenvalues[part]) for part in blocks(len(eigenvalues), size))
+        return np.concatenate(list(self.strata.posterior_covariances(weights, parts, full)))
 
     @cached_property
     def mean_covariance(self) -> Array:
@@ -109,9 +105,37 @@ class FieldPosterior:
         return self.strata.mean_covariance(spectra.shares, *spectra(spectra.eigenvalues))
 
     def sd(self, weights: Array) -> Array:
-        """Posterior SD of one sum, with ``weights`` of shape (n_effects,), at every feature."""
-        variance = self.basis.diagonal(lambda at: self.covariance(weights[None], at)[:, 0, 0])
-        return np.asarray(self.scale * np.sqrt(np.maximum(variance, 0)))
+        """Posterior SDs (n_sums, n_features). Sums that the design treats alike share the work."""
+        profiles = self.covariance(
+            weights, np.array([0, 0.01, 0.1, 1]) * self.spectra.noise.bound, False
+        )
+        key = np.log(np.maximum(profiles, 1e-300)).round(6)
+        _, first, group = np.unique(key, axis=1, return_index=True, return_inverse=True)
+        variances = self.basis.diagonal(lambda at: self.covariance(weights[first], at, False))
+        return np.asarray(self.scale * np.sqrt(np.maximum(variances, 0)))[group.ravel()]
+
+    def given(self, means: Array, counts: Array, terms: list[Term]) -> "FieldPosterior":
+        """The posterior from other cells, with the strengths unchanged."""
+        rotation, strata = rotate([term.design for term in terms], counts)
+        rotated = rotation @ means / self.scale
+        effects = posterior_means(self.basis, strata, self.spectra, rotated) * self.scale
+        return replace(self, strata=strata, rotated=rotated, effects=effects)
+
+    def alone(self, features: Array) -> "FieldPosterior":
+        """The priors and the noise on the graph of ``features``. Its data are left as they are."""
+        if np.array_equal(features, np.arange(len(self.scale))):
+            return self
+        part = replace(
+            self, structure=self.structure.subgraph(features), scale=self.scale[features]
+        )
+        noise, share = self.spectra.noise, len(features) / len(self.scale)
+        spectra = replace(
+            self.spectra,
+            noise=replace(noise, level=noise.peak + share * (noise.level - noise.peak)),
+            eigenvalues=part.basis.eigenvalues,
+            shares=part.basis.counts / len(features),
+        )
+        return replace(part, spectra=spectra)
 
     def draw(
         self, weights: Array, n_draws: int, features: Array, rng: np.random.Generator
@@ -120,6 +144,8 @@ class FieldPosterior:
         shape = (n_draws, len(weights), len(features))
         require_memory(16 * np.prod(shape), "The draws", "Ask for fewer draws or features.")
         draws = np.empty(shape)
+        if not len(features):
+            return draws
         if len(features) <= _FEW_FEATURES:
             points, vectors = self.basis.restrict(features)
             roots = np.hstack(square_root(self.covariance(weights, points)))
@@ -203,7 +229,8 @@ def _learn_noise(
         freedom = cells.freedom
         noise = fit_noise(structure, basis, power / freedom, level / freedom, freedom)
         return normalised(noise, basis)
-    finest = rotated[~strata.leverage[:, :-1].any(axis=1)]
+    coarsest = np.column_stack([strata.leverage > 0, np.ones(len(rotated))]).argmax(axis=1)
+    finest = rotated[coarsest == coarsest.max()]
     freedom, total = len(finest), float(np.square(finest).mean())
     bands = NoiseBands.of_maps(structure, finest * cells.scale)
     power, level = bands.relative_power(cells.scale)

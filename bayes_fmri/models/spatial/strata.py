@@ -6,6 +6,7 @@ so on. It does not depend on the variances, so it serves every eigenvalue. In a 
 rotated maps are independent; imbalance leaves a block of them coupled.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -59,16 +60,24 @@ class Strata:
         np.einsum("pii->pi", covariance)[...] += noise[:, None]
         return covariance
 
-    def posterior_covariance(self, weights: Array, terms: Array, noise: Array) -> Array:
-        """Covariance (n_points, n_sums, n_sums) of sums of effects with ``weights``."""
+    def posterior_covariances(
+        self, weights: Array, batches: Iterable[tuple[Array, Array]], full: bool
+    ) -> Iterator[Array]:
+        """For each batch of variances, the covariance of sums of effects with ``weights``.
+
+        Each has shape (n_points, n_sums, n_sums) if ``full``, else only its diagonal.
+        """
         split = weights * self.membership.T[:, None]
-        prior = np.tensordot(terms, split @ weights.T, 1)
-        cross = np.tensordot(terms, split @ self.loadings.T, 1)
-        solved = cross / self.variances(terms, noise)[:, None]
-        solved[..., self.coupled] = np.linalg.solve(
-            self.coupled_covariance(terms, noise), cross[..., self.coupled].mT
-        ).mT
-        return np.asarray(prior - solved @ cross.mT)
+        priors = split @ weights.T if full else np.square(split).sum(axis=2)
+        crosses = split @ self.loadings.T
+        for terms, noise in batches:
+            cross = np.tensordot(terms, crosses, 1)
+            solved = cross / self.variances(terms, noise)[:, None]
+            solved[..., self.coupled] = np.linalg.solve(
+                self.coupled_covariance(terms, noise), cross[..., self.coupled].mT
+            ).mT
+            explained = solved @ cross.mT if full else np.vecdot(solved, cross)
+            yield np.tensordot(terms, priors, 1) - explained
 
     def mean_covariance(self, shares: Array, terms: Array, noise: Array) -> Array:
         """Posterior covariance of all effects, averaged over the points with ``shares``."""

@@ -1,0 +1,266 @@
+"""The fit that ``spatial=`` gives a hierarchical estimator, available as its ``spatial_``."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+
+from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri.data.domains import Label
+from bayes_fmri.data.graph import Graph
+from bayes_fmri.data.parcels import Parcels
+from bayes_fmri.models.hierarchy.contrasts import contrast_weights
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.spatial.cells import check_order, grid_terms, moderate, observations
+from bayes_fmri.models.spatial.residuals import NoiseBands
+from bayes_fmri.models.spatial.solver import Cells, FieldPosterior, Term, fit_fields
+from bayes_fmri.models.spatial.spectra import (
+    ORDER,
+    ROUGH,
+    ROUGH_BLUR,
+    SAMPLED,
+    SMOOTH,
+    SMOOTH_BLUR,
+)
+
+if TYPE_CHECKING:
+    from bayes_fmri.models.spatial.sampling import SpatialPosterior
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SpatialFit:
+    """Maps with spatial priors, fitted to cell statistics.
+
+    Attributes
+    ----------
+    structure : Graph or Parcels
+        What ``spatial=`` was, with learnt parcels filled in.
+    system : System
+        The statistics and the effects design.
+    dims : dict
+        The dimensions of each estimate.
+    live : ndarray
+        The features that vary. The others keep their constant value and touch no neighbour.
+    fields : FieldPosterior
+        The posterior of the live features.
+    """
+
+    structure: Graph | Parcels
+    system: System
+    dims: dict[str, Dims]
+    live: Array
+    fields: FieldPosterior
+
+    @classmethod
+    def build(cls, plain: MarginalFit, bands: NoiseBands) -> "SpatialFit":
+        """Fit the maps, taking each feature's noise variance from the non-spatial fit."""
+        system, statistics, structure = plain.system, plain.statistics, bands.structure
+        check_order(structure, statistics.feature_names)
+        (live,) = np.nonzero(plain.solution.noise > 0)
+        if len(live) < 2:
+            raise ValueError("spatial= needs at least two features that vary.")
+        rows, maps, counts, precision = observations(system, live)
+        variance = plain.solution.noise[live] / precision
+        known = bool(np.isinf(system.prior.noise_df).all())
+        cell_counts = statistics.cell_counts
+        freedom = 0.0 if statistics.n_weighted else np.maximum(cell_counts - 1, 0).sum()
+        if not known:
+            variance = moderate(variance, freedom or len(maps) - system.design.n_fixed)
+        part = structure if len(live) == len(structure) else structure.subgraph(live)
+        residuals = replace(bands, structure=part, squares=bands.squares[:, live])
+        cells = Cells(maps, counts, np.sqrt(variance), residuals, freedom, known)
+        fields = fit_fields(part, cells, _observed_terms(system, rows))
+        return cls(structure, system, plain.dims | dict.fromkeys(SAMPLED, ("term",)), live, fields)
+
+    def refit(self, statistics: CellStatistics) -> "SpatialFit":
+        """The maps from other statistics on the same grid, with the strengths unchanged."""
+        system = replace(self.system, statistics=statistics)
+        rows, maps, counts, _ = observations(system, self.live)
+        fields = self.fields.given(maps, counts, _observed_terms(system, rows))
+        return replace(self, system=system, fields=fields)
+
+    def __repr__(self) -> str:
+        return f"SpatialFit({self.structure!r})\n{self.strengths.round(3)}"
+
+    @property
+    def strengths(self) -> pd.DataFrame:
+        """What was learnt about each term's prior.
+
+        ``smooth_sd`` and ``rough_sd`` are the two fields' SDs, in noise SDs. ``kappa`` and
+        ``order`` give the smooth field's precision, ``(kappa + L) ** order``, and ``range`` is
+        ``sqrt(order / kappa)`` edges, in the graph's units of length. A blurred field has also
+        passed through the noise's filter.
+        """
+        spectra = self.fields.spectra
+        learnt = spectra.strengths
+        table = {
+            "smooth_sd": np.exp(learnt[:, SMOOTH] / 2),
+            "rough_sd": np.exp(learnt[:, ROUGH] / 2),
+            "order": learnt[:, ORDER].astype(int),
+            "kappa": spectra.kappa,
+        }
+        if isinstance(self.structure, Graph):
+            table["range"] = self.structure.spacing * np.sqrt(learnt[:, ORDER] / spectra.kappa)
+        table["smooth_blurred"], table["rough_blurred"] = learnt[:, [SMOOTH_BLUR, ROUGH_BLUR]].T > 0
+        return pd.DataFrame(table, pd.Index(self.coords["term"], name="term"))
+
+    @property
+    def noise_correlation(self) -> float:
+        """The learnt correlation of the noise between neighbours: 0 for white noise."""
+        spectra = self.fields.spectra
+        roughness, noise = np.maximum(spectra.eigenvalues, 0), spectra.noise(spectra.eigenvalues)
+        white = (spectra.shares @ roughness) * (spectra.shares @ noise)
+        return float(1 - spectra.shares @ (roughness * noise) / white) if white > 1e-9 else 0.0
+
+    def draw(self, contrast: Any = None, draws: int = 100, random_state: Seed = None) -> Array:
+        """Whole maps of a contrast, drawn from the posterior; shape (draws, n_features).
+
+        ``contrast`` is as in the model's ``contrast``. Each draw keeps the dependence between
+        features, so it gives the uncertainty of a region's mean, a peak or a cluster's size.
+        """
+        conditions = self.statistics.conditions.tolist()
+        weights = contrast_weights(contrast, conditions, self.basis.names)
+        weights[len(conditions) :] *= self.basis.scale
+        if not isinstance(draws, int | np.integer) or draws < 1:
+            raise ValueError(f"draws={draws!r} must be a positive integer.")
+        sums, rng = weights[None] @ self.fixed_sums, np.random.default_rng(random_state)
+        maps = self.fields.draw(sums, draws, np.arange(len(self.live)), rng)[:, 0]
+        return self.expand(maps, sums[:, :1])
+
+    def to_image(self, values: Any) -> Any:
+        """A NIfTI image of ``values``, of shape (n_features,) or (n_maps, n_features)."""
+        return self.structure.to_image(values)
+
+    @property
+    def statistics(self) -> CellStatistics:
+        """What was fitted."""
+        return self.system.statistics
+
+    @property
+    def basis(self) -> CovariateBasis:
+        """The covariate columns."""
+        return self.system.basis
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The variance components."""
+        return [component.name for component in self.system.design.components]
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """The terms on the full grid of cells."""
+        return grid_terms(self.system.design, self.basis.names)
+
+    @property
+    def coords(self) -> dict[str, list[str]]:
+        """The axis of the strengths."""
+        return {"term": [term.name for term in self.terms]}
+
+    @cached_property
+    def cell_sums(self) -> Array:
+        """Each cell's ``theta`` as weights on the effects."""
+        return np.hstack([term.design for term in self.terms])[: len(self.system.design.levels)]
+
+    @cached_property
+    def fixed_sums(self) -> Array:
+        """The class means, then the slopes, as weights on the effects."""
+        design = self.system.design
+        rows = np.r_[: design.n_conditions, len(design.levels) + np.arange(design.n_covariates)]
+        return np.hstack([term.design[rows] * term.population for term in self.terms])
+
+    def expand(self, values: Array, weight: Array | float = 0.0) -> Array:
+        """Values of the live features among all; a constant feature is ``weight`` times itself."""
+        if len(self.live) == len(self.structure):
+            return values
+        present = self.statistics.counts.any(axis=(0, 1))
+        constants = np.where(present, self.system.prior.centre, np.nan) * weight
+        full = np.zeros((*values.shape[:-1], len(self.structure))) + constants
+        full[..., self.live] = values
+        return full
+
+    def tau_ratios(self, strengths: Array) -> Array:
+        """Each variance component's SD over the noise's, for strengths (..., n_terms, columns)."""
+        terms = [self.coords["term"].index(name) for name in self.effect_names]
+        variances = np.exp(strengths[..., terms, :3])
+        return np.asarray(np.sqrt(variances @ [1, 1, 1 / len(self.live)]))
+
+    @property
+    def sigma(self) -> Array:
+        """The noise SD of each live feature."""
+        spectra = self.fields.spectra
+        mean = spectra.shares @ spectra.noise(spectra.eigenvalues)
+        return np.asarray(self.fields.scale * np.sqrt(mean))
+
+    def estimate(self, name: str) -> Array:
+        """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the strengths."""
+        fields = self.fields
+        if name in SAMPLED:
+            return fields.spectra.strengths[:, SAMPLED.index(name)]
+        if name == "sigma":
+            return self.expand(self.sigma)
+        if name == "tau":
+            return self.expand(np.outer(self.tau_ratios(fields.spectra.strengths), fields.scale))
+        sums = self.sums(name.removesuffix("_sd"))
+        if name.endswith("_sd"):
+            return self.expand(fields.sd(sums))
+        return self.expand(sums @ fields.effects, sums[:, :1])
+
+    def sums(self, name: str) -> Array:
+        """``theta``, ``mu`` or ``beta`` as weights on the effects."""
+        means, slopes = np.split(self.fixed_sums, [self.system.design.n_conditions])
+        return {"theta": self.cell_sums, "mu": means, "beta": slopes * self.basis.scale[:, None]}[
+            name
+        ]
+
+    def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:
+        """The predictive distribution of the fitted domains, followed by the new ones.
+
+        A cell's posterior variance enters as its mean over the features, in noise variances.
+        """
+        fields, spectra = self.fields, self.fields.spectra
+        system = self.system.with_empty(new_domains) if new_domains else self.system
+        n_cells = len(system.design.levels)
+        wider = {term.name: term.design for term in grid_terms(system.design, self.basis.names)}
+        priors = spectra.shares @ spectra(spectra.eigenvalues)[0]
+        known, unseen = [], np.zeros(n_cells)
+        for term, prior in zip(self.terms, priors, strict=True):
+            old, new = np.hsplit(wider[term.name][:n_cells], [term.design.shape[1]])
+            known.append(old)
+            unseen += prior * new.sum(axis=1)
+        sums, sigma = np.hstack(known), self.sigma
+        variance = unseen + np.einsum("ce,ce->c", sums @ fields.mean_covariance, sums)
+        spread = 1 + np.maximum(variance, 0) * (fields.scale[0] / sigma[0]) ** 2
+        shape = (-1, system.design.n_conditions, len(self.structure))
+        slopes = self.fixed_sums[system.design.n_conditions :] @ fields.effects
+        return Predictive(
+            np.nan_to_num(self.expand(sums @ fields.effects, 1.0), copy=False).reshape(shape),
+            np.repeat(spread, len(self.structure)).reshape(shape),
+            np.nan_to_num(self.expand(sigma**2)),
+            np.nan_to_num(self.expand(slopes)),
+        )
+
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
+        """The posterior of ``weights`` times the class means and slopes, given the strengths."""
+        sums = weights[None] @ self.fixed_sums
+        mean = self.expand(sums @ self.fields.effects, sums[:, :1])[0]
+        sd = self.expand(self.fields.sd(sums))[0]
+        score = (mean - threshold) / np.where(sd > 0, sd, np.nan)
+        return ContrastMoments(mean, sd, ndtr(score), ndtr(-score))
+
+    def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> "SpatialPosterior":
+        """The posterior of some features, given the data at all of them."""
+        from bayes_fmri.models.spatial.sampling import SpatialPosterior
+
+        return SpatialPosterior(self, features, Axes(axes.coords | self.coords))
+
+
+def _observed_terms(system: System, rows: Array) -> list[Term]:
+    terms = grid_terms(system.design, system.basis.names)
+    return [replace(term, design=rows @ term.design) for term in terms]

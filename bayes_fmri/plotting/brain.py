@@ -1,0 +1,82 @@
+"""Posterior maps on a brain, drawn by nilearn."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+from nilearn import plotting
+from nilearn.image import coord_transform
+
+from bayes_fmri.data.graph import Graph
+from bayes_fmri.data.parcels import Parcels
+
+_PANELS = {
+    "mean": "posterior mean",
+    "sd": "posterior SD",
+    "probability": "P(above {threshold:g})",
+    "discovery": "discoveries at FDR {fdr:g}",
+}
+
+
+def plot_posterior_map(
+    contrast: Any,
+    mask: Any,
+    *,
+    show: str | tuple[str, ...] = ("mean", "sd", "discovery"),
+    **options: Any,
+) -> Figure:
+    """Plot a contrast's posterior on slices of the brain, one row for each map.
+
+    Parameters
+    ----------
+    contrast : xarray.Dataset
+        What a hierarchical model's ``contrast`` returns, with or without ``spatial=``.
+    mask : Graph, Parcels, image, path, or anything with a ``to_image`` method
+        Where the features lie, such as the model's ``spatial`` or the result of ``read_trials``.
+    show : str or tuple of str
+        Any of ``"mean"``, ``"sd"``, ``"probability"`` and ``"discovery"``, which is the mean at
+        the discoveries alone.
+    **options
+        For ``nilearn.plotting.plot_stat_map``, such as ``bg_img``, ``display_mode`` and
+        ``cut_coords``. By default the cuts cross at the largest effect, on the MNI template.
+    """
+    names = [show] if isinstance(show, str) else list(show)
+    if not names or not set(names) <= set(_PANELS):
+        raise ValueError(f"show={show!r} must name some of {[*_PANELS]}.")
+    if not set(_PANELS) <= set(getattr(contrast, "data_vars", ())):
+        raise TypeError("Pass the result of model.contrast(...) first, then the mask or graph.")
+    space = mask if hasattr(mask, "to_image") else Graph.from_mask(mask)
+    mean = np.nan_to_num(contrast["mean"].values)
+    if isinstance(space, Graph | Parcels) and len(space) != mean.size:
+        raise ValueError(f"The mask has {len(space):,} voxels but the contrast {mean.size:,}.")
+    image, reach = space.to_image(mean), float(np.abs(mean).max()) or 1.0
+    if options.get("display_mode", "ortho") == "ortho":
+        peak = np.unravel_index(np.abs(image.get_fdata()).argmax(), image.shape)
+        options.setdefault("cut_coords", coord_transform(*peak, image.affine))
+
+    signed = {"cmap": "RdBu_r", "vmax": reach, "symmetric_cbar": True}
+    sd = np.nan_to_num(contrast["sd"].values)
+    layers: dict[str, tuple[Any, dict[str, Any]]] = {
+        "mean": (mean, signed),
+        "sd": (sd, {"cmap": "viridis", "vmin": 0, "symmetric_cbar": False}),
+        # Zero is how nilearn is told to leave a voxel out.
+        "probability": (
+            np.nan_to_num(np.maximum(contrast["probability"].values, 1e-6)),
+            {"cmap": "PuOr_r", "vmin": 0, "vmax": 1, "symmetric_cbar": False},
+        ),
+        "discovery": (mean * contrast["discovery"].values, signed),
+    }
+    figure, axes = plt.subplots(len(names), figsize=(7.5, 2.5 * len(names)), squeeze=False)
+    figure.subplots_adjust(left=0.01, right=0.97, bottom=0.01, top=1 - 0.12 / len(names))
+    shared = {"black_bg": False, "draw_cross": False, "resampling_interpolation": "nearest"}
+    for name, (panel,) in zip(names, axes, strict=True):
+        values, style = layers[name]
+        title = f"{contrast.attrs['contrast']}: {_PANELS[name].format(**contrast.attrs)}"
+        if name == "discovery":
+            title += f" ({int(contrast['discovery'].sum()):,})"
+        box = panel.get_position()
+        figure.text(box.x0, box.y1, title, va="bottom", parse_math=False)
+        settings = {**shared, **style, "threshold": 1e-9 * (np.abs(values).max() or 1), **options}
+        plotting.plot_stat_map(space.to_image(values), figure=figure, axes=panel, **settings)
+    return figure
