@@ -1,0 +1,105 @@
+"""What only a fresh interpreter can show: imports, forks, threads and a read-only install."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+import bayes_fmri
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, as clusters do")
+
+
+def run(script, folder=ROOT, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", dedent(script)],
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_fits_import_nothing_heavy_and_survive_threads_and_forks():
+    script = """
+        import multiprocessing, sys
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        from bayes_fmri import cross_validate
+        from tests.contract.estimators import SETTINGS, make, outputs, split
+
+        def fit(name):
+            X, y, X_test, _ = split(make(name))
+            return outputs(make(name).fit(X, y), X_test)
+
+        expected = [fit(name) for name in SETTINGS]
+        with ThreadPoolExecutor(4) as pool:
+            threaded = list(pool.map(fit, [*SETTINGS] * 2))
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            forked = pool.map(fit, SETTINGS)
+        for found, wanted in zip(threaded + forked, expected * 3, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-8)
+        cross_validate(make("gnb"), *split(make("gnb"))[:2])
+        print([name for name in ("pymc", "pytensor", "jax", "matplotlib", "arviz") if name in sys.modules])
+    """
+    assert run(script) == "[]"
+
+
+def test_a_read_only_install_with_no_home(tmp_path):
+    package = tmp_path / "bayes_fmri"
+    shutil.copytree(
+        Path(bayes_fmri.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # Permissions do not stop root, but a file where a folder belongs stops everyone.
+    home = tmp_path / "home"
+    for blocked in [
+        home,
+        *(init.with_name("__pycache__") for init in package.rglob("__init__.py")),
+    ]:
+        blocked.touch()
+    before = set(tmp_path.rglob("*"))
+    script = """
+        import bayes_fmri
+        from bayes_fmri.models import HierarchicalGNB
+
+        model = HierarchicalGNB().fit([[0.0], [1], [8], [9]] * 2, list("aabb") * 2, domains=[1] * 4 + [2] * 4)
+        print(bayes_fmri.__file__, *model.predict([[0.0], [9]], domains=[1, 3]))
+    """
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(home))
+    assert run(script, tmp_path, **homes) == f"{package / '__init__.py'} a b"
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_sampling_after_jax_in_threads_and_in_forked_workers():
+    script = """
+        import multiprocessing
+        from concurrent.futures import ThreadPoolExecutor
+        import jax.numpy as jnp
+        jnp.ones(3).sum().block_until_ready()
+        import pymc as pm
+        from bayes_fmri.inference.samplers import run_nuts
+
+        def sample(sampler):
+            with pm.Model() as model:
+                pm.Normal("x", 5)
+            try:
+                groups = run_nuts(model, sampler=sampler, draws=200, tune=100, chains=2, random_state=0)
+            except RuntimeError as error:
+                return "refused" if "forked" in str(error) else error
+            return round(float(groups["posterior"]["x"].mean()))
+
+        with ThreadPoolExecutor(3) as pool:
+            print(*pool.map(sample, ["pymc", "nutpie", "numpyro"]))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(*pool.map(sample, ["pymc", "nutpie", "numpyro"]))
+    """
+    assert run(script).split() == ["5"] * 5 + ["refused"]
