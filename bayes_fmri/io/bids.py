@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ LEVELS = {"study": "study", "subject": "sub", "session": "ses", "task": "task", 
 BOLD = ("_bold.nii.gz", "_bold.nii", "_bold.dtseries.nii", "_bold.func.gii")
 TIME_SERIES = ("_timeseries.tsv", ".ptseries.nii")
 CONFOUNDS = ("desc-confounds_timeseries.tsv", "desc-confounds_regressors.tsv")
+
+EVENTS = ("events.tsv",)
+BRAIN_MASKS = ("desc-brain_mask.nii.gz", "desc-brain_mask.nii")
 
 _ENTITY = re.compile(r"(?:^|_)([a-z]+)-([^_.]+)")
 # Files that differ in one of these are versions of one run, or runs of different experiments.
@@ -47,7 +50,28 @@ def _raw_folder(dataset: Path) -> Path:
     return next((folder.parent for folder in inside if folder.name == "derivatives"), dataset)
 
 
-def find_files(folder: Path, *kinds: tuple[str, ...], select: Mapping[str, Any]) -> list[Path]:
+def expand(
+    given: Any,
+    kinds: Sequence[tuple[str, ...]],
+    select: Mapping[str, Any] | None,
+    keep: Callable[[list[Path]], list[Path]] = list,
+) -> list[Any]:
+    """The selected files and images, with each folder replaced by the runs that ``keep`` keeps."""
+    select = select or {}
+    sources = []
+    for source in as_list(given):
+        if is_path(source) and source.is_dir():
+            sources += _one_version(keep(_find_files(source, kinds, select)), source, select)
+        else:
+            sources += _selected([source], select)
+    if not sources:
+        raise ValueError(f"No file matches select={dict(select)}.")
+    return sources
+
+
+def _find_files(
+    folder: Path, kinds: Sequence[tuple[str, ...]], select: Mapping[str, Any]
+) -> list[Path]:
     """The selected files of the first of ``kinds`` (name endings) that ``folder`` holds."""
     if not any(folder.glob("sub-*")) and (folder / "derivatives/fmriprep").is_dir():
         folder = folder / "derivatives/fmriprep"
@@ -63,7 +87,7 @@ def find_files(folder: Path, *kinds: tuple[str, ...], select: Mapping[str, Any])
         for path in folder.glob(pattern)
         if not path.name.startswith(".") and not path.name.endswith(CONFOUNDS)
     ]
-    files = selected(in_natural_order(files), select)
+    files = _selected(in_natural_order(files), select)
     for endings in kinds:
         if found := [path for path in files if path.name.endswith(endings)]:
             return found
@@ -72,21 +96,23 @@ def find_files(folder: Path, *kinds: tuple[str, ...], select: Mapping[str, Any])
     raise FileError(f"{folder}: there are no files named {wanted}{chosen}. List the files instead.")
 
 
-def selected(paths: Iterable[Path], select: Mapping[str, Any]) -> list[Path]:
+def _selected(paths: Iterable[Path], select: Mapping[str, Any]) -> list[Path]:
     """The paths whose names have one of the wanted values for each key (None: no such key)."""
     paths = list(paths)
     for name, values in select.items():
         key = LEVELS.get(name, name)
         values = values if isinstance(values, list | tuple | set | range) else [values]
-        wanted = [
-            value and entities(f"{key}-{str(value).removeprefix(key + '-')}").get(key)
-            for value in (None if value is None else str(value) for value in values)
-        ]
+        wanted = [None if value is None else _value(key, value) for value in values]
         paths = [path for path in paths if entities(path).get(key) in wanted]
     return paths
 
 
-def one_version(paths: list[Path], folder: Path, select: Mapping[str, Any]) -> list[Path]:
+def _value(key: str, value: Any) -> str | None:
+    """A wanted value as `entities` would report it: "sub-01" is "01", and run "01" is "1"."""
+    return entities(f"{key}-{str(value).removeprefix(key + '-')}").get(key)
+
+
+def _one_version(paths: list[Path], folder: Path, select: Mapping[str, Any]) -> list[Path]:
     """Refuse a folder's files if they mix tasks, spaces or other versions that were not chosen."""
     volumes = [path for path in paths if path.name.endswith(BOLD[:2])]
     paths = volumes or [path for path in paths if path.suffix == ".nii"] or paths
@@ -108,9 +134,8 @@ def companions(path: Path, endings: tuple[str, ...], raw: bool = False) -> list[
     if raw and dataset:
         sources = [_raw_folder(dataset), dataset / "sourcedata/raw", dataset / "sourcedata"]
         folders += [source / up.relative_to(dataset) for source in sources for up in folders]
-    own = entities(path)
     # Comparing names as text first keeps a flat folder of thousands of runs quick.
-    prefix = (f"sub-{own.get('sub')}_", "task-", "ses-", "run-", *endings)
+    prefix = (path.name.split("_")[0].split(".")[0] + "_", "task-", "ses-", "run-", *endings)
     found = [
         folder / name
         for folder in dict.fromkeys(folders)
@@ -118,15 +143,22 @@ def companions(path: Path, endings: tuple[str, ...], raw: bool = False) -> list[
         for name in os.listdir(folder)  # noqa: PTH208
         if name.endswith(endings) and name.startswith(prefix)
     ]
-    applying = [file for file in found if _applies(file, own, endings)]
+    applying = [file for file in found if _applies(file, path, endings)]
     return sorted(applying, key=lambda file: -len(entities(file)))
 
 
-def _applies(file: Path, own: Mapping[str, str], endings: tuple[str, ...]) -> bool:
+def _applies(file: Path, path: Path, endings: tuple[str, ...]) -> bool:
     keys = entities(file)
     if endings[0].startswith("desc-"):
         del keys["desc"]
-    return keys.items() <= own.items()
+    # Words that BIDS does not know, as in sub-01_second_events.tsv, must be the run's too.
+    words = {word for word in file.name.split("_")[:-1] if not _ENTITY.match(word)}
+    return keys.items() <= entities(path).items() and words <= set(re.split("[_.]", path.name))
+
+
+def beside(run: Any, endings: tuple[str, ...]) -> Path | None:
+    """The run's own file with one of ``endings``, or None."""
+    return next(iter(companions(run, endings)), None) if is_path(run) else None
 
 
 def sidecar(path: Path) -> dict[str, Any]:
@@ -144,7 +176,7 @@ def pair(runs: list[Any], given: Any, role: str) -> list[Any]:
     """One of ``given`` for each run: by BIDS name where names disagree with the order."""
     given = as_list(given)
     if len(given) == 1 and is_path(given[0]) and given[0].is_dir():
-        endings = ("events.tsv",) if role == "events" else CONFOUNDS
+        endings = EVENTS if role == "events" else CONFOUNDS
         files = [path for path in given[0].rglob("*.tsv") if path.name.endswith(endings)]
         given = [path for path in files if "derivatives" not in path.relative_to(given[0]).parts]
         return [_by_name(run, given, role) for run in runs]

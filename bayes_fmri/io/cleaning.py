@@ -82,9 +82,9 @@ def find_confounds(runs: list[Any], given: Any) -> list[Any]:
     """Each run's confounds table: those given, fMRIPrep's for ``"auto"``, or None."""
     if given is None or given is False:
         return [None] * len(runs)
-    if not (isinstance(given, str) and given == "auto"):
+    if not is_auto(given):
         return bids.pair(runs, given, "confounds")
-    found = [beside(run, bids.CONFOUNDS) for run in runs]
+    found = [bids.beside(run, bids.CONFOUNDS) for run in runs]
     if any(found) and not all(found):
         raise FileError(
             f"{runs[found.index(None)]}: it has no confounds file, though other runs do. Restore "
@@ -93,9 +93,9 @@ def find_confounds(runs: list[Any], given: Any) -> list[Any]:
     return found
 
 
-def beside(run: Any, endings: tuple[str, ...]) -> Any:
-    """The run's own file with one of ``endings``, or None."""
-    return next(iter(bids.companions(run, endings)), None) if is_path(run) else None
+def is_auto(confounds: Any) -> bool:
+    """Whether the confounds are to be found by name."""
+    return isinstance(confounds, str) and confounds == "auto"
 
 
 def read_nuisance(

@@ -9,27 +9,12 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.cleaning import Preprocessing
 from bayes_fmri.io.tables import find_column, number_columns, read_table
 
-#: The column in which a table's chosen labels are kept while it is read.
-LABEL = "\0label"
-
 # The response to a brief event is near its peak from 4 to 8 s after it.
 _DELAY, _SHORTEST_WINDOW = 4.0, 4.0
 _TOLERANCE = 1e-3  # Seconds: onsets are rounded to milliseconds.
 
 
-def label_column(table: pd.DataFrame, label: str | None) -> str:
-    """The column that holds the labels: ``label``, or else ``trial_type``."""
-    column = find_column(table, label or "trial_type")
-    if column is None:
-        others = [name for name in table.columns if name.casefold() not in ("onset", "duration")]
-        raise ValueError(
-            f"there is no {label or 'trial_type'!r} column. Say which column holds the labels "
-            f"with label=; the choices are {others}."
-        )
-    return column
-
-
-def read_events(source: Any, label: str | None, needs_labels: bool = True) -> pd.DataFrame:
+def read_events(source: Any) -> pd.DataFrame:
     """An events table with numeric ``onset`` and ``duration``, indexed by line."""
     table = read_table(source)
     timing = {name: find_column(table, name) for name in ("onset", "duration")}
@@ -37,17 +22,14 @@ def read_events(source: Any, label: str | None, needs_labels: bool = True) -> pd
         raise ValueError(f"there is no {lacking[0]!r} column; the columns are {list(table)}.")
     if table.empty:
         raise ValueError("there are no events in it.")
-    if needs_labels or find_column(table, label or "trial_type"):
-        labels = table[label_column(table, label)]
-    else:
-        labels = pd.Series("unlabelled", index=table.index)
     table = table.rename(columns={column: name for name, column in timing.items()})
     onset, duration = number_columns(table, ["onset", "duration"]).T
     for row in np.flatnonzero(~np.isfinite(onset))[:1]:
-        raise ValueError(f"line {table.index[row]} has an n/a onset. Fill it in or delete the row.")
+        what = "an n/a" if np.isnan(onset[row]) else "an infinite"
+        raise ValueError(f"line {table.index[row]} has {what} onset. Correct or delete the row.")
     for row in np.flatnonzero((duration < 0) | np.isinf(duration))[:1]:
         raise ValueError(f"line {table.index[row]} has a duration of {duration[row]:g} s.")
-    return table.assign(onset=onset, duration=duration, **{LABEL: labels})
+    return table.assign(onset=onset, duration=duration)
 
 
 def windows(events: pd.DataFrame, settings: Preprocessing) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Joining scans to a participants table by id, never by position."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_fmri.io.files import FileError, is_path, name_of, naming
-from bayes_fmri.io.tables import find_column, read_table, with_types
+from bayes_fmri.io.tables import find_column, is_number, near_duplicates, read_table, with_types
 
 _ID_COLUMNS = ("participant_id", "subject", "subject_id", "sub_id", "participant", "subj", "id")
 _PREFIX = re.compile(r"^sub(ject)?[-_ ]?(?=.*\d)|^sub-")
@@ -31,7 +32,8 @@ def join_participants(
         _refuse_duplicates(ids, studies)
         typed = with_types(table, text=[column])
     lookups = {study: _Lookup(ids[studies == study]) for study in studies.unique()}
-    lines, owners = [], {}  # type: ignore[var-annotated]
+    lines = []
+    owners: dict[int, str] = {}
     for position, source in enumerate(sources):
         name = name_of(source, f"Scan {position}")
         subject = about["subject"][position] if "subject" in about else None
@@ -51,9 +53,24 @@ def join_participants(
     rows = typed.loc[lines].drop(columns=column).reset_index(drop=True)
     named = about["subject"] if "subject" in about else pd.Series(index=about.index, dtype=object)
     about = about.assign(subject=named.fillna(pd.Series(ids.loc[lines].tolist())))
+    for name in rows.select_dtypes(exclude="number"):
+        if doubt := _doubt(rows[name]):
+            warnings.warn(f"{table_name}: the column {name!r} {doubt}", stacklevel=5)
     # The table's study is the user's word; a scan's session, task and run are its own.
     own = [name for name in rows if name in about and name != "study"]
     return about.assign(**rows.drop(columns=own))
+
+
+def _doubt(column: pd.Series) -> str | None:
+    """What looks wrong with a column of text, which is kept as it was written."""
+    if pair := near_duplicates(column):
+        return f"has both {pair[0]!r} and {pair[1]!r}, which count as different."
+    cells = [cell for cell in column if isinstance(cell, str)]
+    numeric = [cell for cell in cells if re.fullmatch(r"[-+]?\d[\d\s.,]*", cell)]
+    if 2 * len(numeric) > len(cells) and not all(cell.isdigit() for cell in cells):
+        odd = next((cell for cell in cells if not is_number(cell)), cells[0])
+        return f"stays text, because {odd!r} is not plainly a number."
+    return None
 
 
 def _studies(about: pd.DataFrame, table: pd.DataFrame) -> pd.Series:

@@ -68,7 +68,6 @@ def read_tsv(path: PathLike, text: tuple[str, ...] = ("subject", "label", "predi
         dtype=dict.fromkeys(text, str),
         na_values=["n/a"],
         keep_default_na=False,
-        float_precision="round_trip",
     )
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].map(unescape, na_action="ignore")

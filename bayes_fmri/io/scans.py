@@ -14,33 +14,23 @@ from bayes_fmri.io import bids
 from bayes_fmri.io.cleaning import (
     Nuisance,
     Preprocessing,
-    beside,
     clean,
     find_confounds,
+    is_auto,
     nuisance_basis,
     read_nuisance,
     with_global_signal,
 )
-from bayes_fmri.io.files import FileError, as_list, is_path, map_files, name_of, naming
+from bayes_fmri.io.files import FileError, is_path, map_files, name_of, naming
 from bayes_fmri.io.images import Header, Image, is_image
 from bayes_fmri.io.participants import join_participants
+from bayes_fmri.io.regions import Series, line_up
 from bayes_fmri.io.series import ORIENTATIONS, read_series
 from bayes_fmri.io.space import Space, build_space
 from bayes_fmri.io.tables import find_column
 from bayes_fmri.io.timing import per_file, run_timing
 
 _MOTION_TABLES = ("motion.tsv",)  # XCP-D's name for a run's motion and displacement.
-
-
-@dataclass(frozen=True)
-class Series:
-    """One file's (time, regions) values and what goes with them."""
-
-    name: str
-    values: Array
-    regions: Sequence[Hashable] | None
-    tr: float | None
-    censored: Array
 
 
 @dataclass(frozen=True)
@@ -82,8 +72,9 @@ class ScanFile:
         if image.n_volumes < 2:
             raise ValueError("it holds one map, not a time series.")
         values = self.space.read(image)
-        # Outside the field of view an image is zero throughout: nothing was measured there.
-        values[:, ~values.any(axis=0)] = np.nan
+        if self.space.regions is not None:
+            # Outside the field of view an image is zero throughout: nothing was measured there.
+            values[:, ~values.any(axis=0)] = np.nan
         return values, self.space.features.tolist(), image.header
 
 
@@ -157,7 +148,7 @@ def read_scans(
         **options,
     )
     series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs))
-    return as_scans(series, metadata, regions)
+    return line_up(series, metadata, regions)
 
 
 def plan_scans(
@@ -196,7 +187,10 @@ def plan_scans(
         global_signal=global_signal,
         max_fd=max_fd,
     )
-    sources = _find_scans(paths, atlas, select or {})
+    kinds = [bids.BOLD] if atlas is not None else [*zip(bids.TIME_SERIES), bids.BOLD]
+    sources = bids.expand(paths, kinds, select)
+    if not all(is_path(source) or is_image(source) for source in sources):
+        raise TypeError("read_scans takes files or images. For arrays, use Scans(arrays).")
     names = [name_of(source, f"Scan {position}") for position, source in enumerate(sources)]
     metadata = _metadata(sources, ids, participants, id_column)
     if isinstance(tr, str):
@@ -204,28 +198,12 @@ def plan_scans(
             raise ValueError(f"tr={tr!r} is no column of the participants table: {list(metadata)}.")
         tr = metadata[column]
     spaces = _spaces(sources, names, mask, atlas, atlas_labels)
-    if atlas is None and isinstance(confounds, str) and confounds == "auto":
+    if atlas is None and is_auto(confounds):
         confounds = None  # Region series come from a pipeline that has cleaned them already.
     tables = find_confounds(sources, confounds)
     motion = _displacements(sources, tables, displacement) if max_fd else [None] * len(sources)
-    own = zip(sources, names, spaces, tables, motion, per_file(tr, len(sources)), strict=True)
+    own = zip(sources, names, spaces, tables, motion, per_file(tr, sources), strict=True)
     return [ScanFile(*each, override_tr, orientation, variable, settings) for each in own], metadata
-
-
-def _find_scans(paths: Any, atlas: Any, select: Mapping[str, Any]) -> list[Any]:
-    kinds = (bids.BOLD,) if atlas is not None else (*zip(bids.TIME_SERIES), bids.BOLD)
-    sources: list[Any] = []
-    for source in as_list(paths):
-        if not is_path(source) and not is_image(source):
-            raise TypeError("read_scans takes files or images. For arrays, use Scans(arrays).")
-        if is_path(source) and source.is_dir():
-            found = bids.find_files(source, *kinds, select=select)
-            sources += bids.one_version(found, source, select)
-        else:
-            sources += bids.selected([source], select) if select else [source]
-    if not sources:
-        raise ValueError(f"No file matches select={dict(select)}.")
-    return sources
 
 
 def _metadata(sources: list[Any], ids: Any, participants: Any, id_column: str | None) -> Any:
@@ -273,7 +251,9 @@ def _displacements(sources: list[Any], confounds: list[Any], given: Any) -> list
         one_scan = not is_path(given) and all(isinstance(n, float | int) for n in given)
         return bids.pair(sources, [given] if one_scan else given, "displacement")
     return [
-        beside(source, bids.CONFOUNDS) or beside(source, _MOTION_TABLES) if table is None else None
+        bids.beside(source, bids.CONFOUNDS) or bids.beside(source, _MOTION_TABLES)
+        if table is None
+        else None
         for source, table in zip(sources, confounds, strict=True)
     ]
 
@@ -292,68 +272,3 @@ def _cleaned(values: Array, nuisance: Nuisance, tr: float | None, settings: Prep
             basis = nuisance_basis(nuisance.regressors, kept, tr, settings)
             cleaned[:, which == number] = clean(values[:, which == number], basis, kept, settings)
     return cleaned
-
-
-def as_scans(
-    series: list[Series], metadata: pd.DataFrame, regions: Iterable[Hashable] | None
-) -> Scans:
-    """Line the files' regions up by label, with NaN for those that a file lacks."""
-    regions = _all_regions(series) if regions is None else list(regions)
-    trs = [np.nan if one.tr is None else one.tr for one in series]
-    return Scans(
-        [_aligned(one, regions) for one in series],
-        tr=None if np.isnan(trs).all() else trs,
-        regions=regions,
-        metadata=metadata,
-        censor=[one.censored for one in series],
-    )
-
-
-def _all_regions(series: list[Series]) -> list[Hashable]:
-    bare = [one for one in series if one.regions is None]
-    if len(bare) == len(series):
-        return list(range(series[0].values.shape[1]))
-    if bare:
-        raise FileError(
-            f"{bare[0].name}: it has no region names, though other files do. Name its regions, in "
-            "order, with regions=."
-        )
-    # The fullest list comes first, so the order is the atlas's even if the first scan has gaps.
-    lists = sorted(dict.fromkeys(tuple(one.regions or ()) for one in series), key=len, reverse=True)
-    names: dict[str, Hashable] = {}
-    for regions in lists:
-        for key, region in zip(_keys(regions), regions, strict=True):
-            names.setdefault(key, region)
-    fullest = set(_keys(lists[0]))
-    for one in series:
-        if 2 * len(fullest.intersection(_keys(one.regions or ()))) < len(one.regions or ()):
-            raise FileError(
-                f"{one.name}: most of its regions, such as {list(one.regions or ())[:3]}, are not "
-                f"among those of the other files, such as {list(lists[0][:3])}. Is it another atlas?"
-            )
-    return list(names.values())
-
-
-def _keys(regions: Sequence[Hashable]) -> list[str]:
-    """Names without regard to letter case, unless only case tells two of them apart."""
-    names = [str(region) for region in regions]
-    folded = [name.casefold() for name in names]
-    return folded if len(set(folded)) == len(set(names)) else names
-
-
-def _aligned(one: Series, regions: list[Hashable]) -> Array:
-    if one.regions is None:
-        if one.values.shape[1] != len(regions):
-            raise FileError(
-                f"{one.name}: it has {one.values.shape[1]} regions where {len(regions)} are "
-                "expected, and no names to say which differ. Is the orientation right?"
-            )
-        return one.values
-    if list(one.regions) == regions:
-        return one.values
-    own, wanted = [str(name) for name in one.regions], [str(name) for name in regions]
-    columns = pd.Index(own).get_indexer(wanted)
-    columns = np.where(columns < 0, pd.Index(_keys(own)).get_indexer(_keys(wanted)), columns)
-    if (columns < 0).all():
-        raise FileError(f"{one.name}: it has none of the regions {regions[:3]}, but {own[:3]}.")
-    return np.where(columns >= 0, one.values[:, columns], np.nan)

@@ -9,11 +9,12 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.files import decoding
 from bayes_fmri.io.results import unescape
-from bayes_fmri.io.tables import is_number, is_unnamed, read_cells, to_numbers
+from bayes_fmri.io.tables import is_comment, is_number, is_unnamed, read_cells, to_numbers
 
 ORIENTATIONS = ("time-by-regions", "regions-by-time")
 
-_INDEX_NAMES = {"index", "idx", "row", "time", "t", "tr", "volume", "vol", "frame", "timepoint"}
+_TIME_NAMES = {"index", "row", "time", "date", "t", "tr", "volume", "vol", "frame", "timepoint"}
+_REGION_NAMES = {"region", "roi", "parcel", "label", "name"}
 
 
 def read_series(
@@ -40,8 +41,8 @@ def oriented(values: Array, orientation: str | None) -> Array:
         )
     if orientation is None:
         raise ValueError(
-            f"this {values.shape[0]} x {values.shape[1]} table has no region names to show which "
-            "way round it is. Pass orientation='time-by-regions' (a row per volume) or "
+            f"this {values.shape[0]} x {values.shape[1]} table has no header of region names to "
+            "show which way round it is. Pass orientation='time-by-regions' (a row per volume) or "
             "orientation='regions-by-time'."
         )
     values = values if values.dtype.kind == "f" else values.astype(np.float64)
@@ -77,28 +78,27 @@ def _read_matlab(path: Path, variable: str | None) -> Array:
 def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | None]:
     cells = read_cells(path)
     text, lines = cells.text, cells.lines
-    header = None
-    if len(text) > 1 and _is_header(text):
+    header = row_names = None
+    if _is_header(text):
+        text = text[:, [any(map(str.strip, column)) for column in text.T]]
         header = [unescape(name.strip().lstrip("# ")) for name in text[0]]
         text, lines = text[1:], lines[1:]
-    if len(text) < 2 or text.shape[1] < 1:
+    if len(text) < 2:
         raise ValueError("it has fewer than two rows of numbers.")
-    row_names = None
-    named_index = header is not None and (
-        is_unnamed(header[0]) or header[0].casefold() in _INDEX_NAMES
-    )
-    if named_index or not any(map(is_number, text[:, 0])) or _counts_up(text[:, 0]):
-        if not any(map(is_number, text[:, 0])):
-            row_names = [unescape(name.strip()) for name in text[:, 0]]
+    if not any(map(is_number, text[:, 0])):
+        row_names = [unescape(name.strip()) for name in text[:, 0]]
+        corner = header[0].casefold() if header else ""
+        if corner in _TIME_NAMES or corner in _REGION_NAMES:
+            orientation = orientation or ORIENTATIONS[corner in _REGION_NAMES]
         text, header = text[:, 1:], header and header[1:]
-    if header is not None and _counts_up(header) and header[0] == "0":
-        header = None  # What pandas writes above an array that had no names.
     columns = header or [f"column {number + 1}" for number in range(text.shape[1])]
     values = to_numbers(text, lines, columns)
-    if orientation is None and (header is None) != (row_names is None):
-        orientation = ORIENTATIONS[row_names is not None]
-    elif orientation is None and header is not None and _counts_up(header):
-        orientation = ORIENTATIONS[1]
+    while values.shape[1] > 1 and _is_index(values, header[0] if header else None):
+        values, header = values[:, 1:], header and header[1:]
+    if header and _counts_up(header) and (header[0] == "0" or row_names):
+        header = None  # What pandas writes above columns that have no names.
+    if orientation is None and bool(header) != bool(row_names):
+        orientation = ORIENTATIONS[bool(row_names)]
     if orientation == ORIENTATIONS[1] and header and not row_names and not _are_times(header):
         raise ValueError(
             f"its header names the columns ({header[0]!r}, ...), so they are regions, but "
@@ -116,21 +116,34 @@ def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | 
 def _is_header(text: Array) -> bool:
     """Whether the first row names the columns, perhaps with the numbers of an atlas."""
     first = [cell.strip() for cell in text[0]]
-    if first[0].startswith("#") and first[0] != "#N/A":
+    if is_comment(first) or (len(first) == 1 and not is_number(first[0])):
         return True
-    if len(first) == 1:
-        return not is_number(first[0])
-    if not any(map(is_number, filter(None, first[1:]))) and any(first[1:]):
-        return True
-    if not is_number(first[0]) and is_number(text[1, 0]):
-        return True
-    codes = first if first[0].isdigit() else first[1:]
-    if not all(code.isdigit() for code in codes):
-        # Names and numbers mixed, as in "V1, 4, 55b": a header if it is not one bad cell.
-        return sum(not is_number(cell) for cell in first[1:]) > 1
+    # The first cell says little: it may name a row, or stand above an index.
+    rest = [cell for cell in first[1:] if cell]
+    words = [cell for cell in rest if not is_number(cell)]
+    numbers = [cell for cell in rest if is_number(cell)]
+    if words:
+        # Names may be mixed with numbers, as in "V1, 4, 55b", but not with fractions.
+        return all(map(str.isdigit, numbers))
+    if len(text) < 2 or not numbers:
+        return False
+    if is_unnamed(first[0]) or first[0].casefold() in _REGION_NAMES:
+        return not any(map(is_number, text[1:, 0])) or all(map(str.isdigit, numbers))
+    codes = [cell for cell in first if is_number(cell)]
+    if len(codes) < 3 or not all(map(str.isdigit, codes)):
+        return False
     if all(cell.strip().lstrip("-").isdigit() for cell in text[1:, 1:].flat):
-        return len(codes) > 3 and _counts_up(codes) and not _counts_up(text[:, 0])
-    return len(set(codes)) == len(codes) > 1
+        return _counts_up(first) and not _counts_up(text[:, 0])
+    return len(set(codes)) == len(codes)
+
+
+def _is_index(values: Array, name: str | None) -> bool:
+    """Whether the first column counts rows or seconds, which no measured series does."""
+    steps = np.diff(values[:, 0])
+    if name is not None and (is_unnamed(name) or name.casefold() in _TIME_NAMES):
+        return bool((steps > 0).all())
+    even = steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+    return len(steps) > 3 and bool(even) and not np.allclose(np.diff(values, 2, axis=0), 0)
 
 
 def _counts_up(cells: Any) -> bool:

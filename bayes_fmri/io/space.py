@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from isal import igzip
 from nibabel import cifti2
 
 from bayes_fmri._runtime.arrays import Array
@@ -96,6 +97,25 @@ class Space:
         what = f"{len(self.regions)} regions" if self.regions else f"{len(self.locations)} features"
         return f"Space({what} of a {self.grid.kind} grid {self.grid.shape})"
 
+    def open(self, source: Any, name: str, reference: str = "the mask") -> Image:
+        """Open an image, unless it is on another grid than ``reference``, which this came from."""
+        image = Image(source, name)
+        if difference := self.grid.difference(image.grid):
+            raise FileError(
+                f"{name}: it is in another space than {reference}: {difference}. Resample the "
+                "images to one grid."
+            )
+        return image
+
+    def checked(self, examples: Array, name: str) -> Array:
+        """Refuse (examples, features) with an infinity or an empty row. NaN marks a gap."""
+        if not np.isfinite(examples).all():
+            if (infinite := np.isinf(examples).any(axis=0)).any():
+                raise FileError(f"{name}: feature {self.features[infinite.argmax()]} is infinite.")
+            if np.isnan(examples).all(axis=1).any():
+                raise FileError(f"{name}: every feature is NaN.")
+        return examples
+
     def read(self, image: Image) -> Array:
         """The (volumes, features) values of an image. A region's mean skips NaN."""
         if self.membership is None or self.sizes is None:
@@ -135,8 +155,6 @@ class Space:
 
     def write_image(self, values: Any, stem: PathLike) -> str:
         """Write `to_image` to ``stem`` plus the extension of its kind, and return that path."""
-        from isal import igzip
-
         path = f"{stem}{self.grid.extension}"
         content = self.to_image(values).to_bytes()
         with atomically(path) as scratch:
@@ -156,7 +174,7 @@ class Space:
         elif isinstance(values, pd.Series):
             labels = values.index
         elif isinstance(values, pd.DataFrame):
-            values = values.T if values.index.isin(self.features).all() else values
+            values = values.T if values.index.name == "feature" else values
             labels, rows = values.columns, values.index
         array = np.asarray(values, dtype=np.float32)
         maps = array.reshape(-1, array.shape[-1] if array.ndim else 1)

@@ -6,6 +6,7 @@ Cells stay text until a reader asks for numbers, so ids keep their leading zeros
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _MISSING = {"", "n/a", "N/A", "NaN", "nan", "#N/A"}
 _MISSING_NUMBERS = {cell.casefold() for cell in _MISSING} | {"na", "null", "none"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
 _LEADING_ZERO = re.compile(r"0\d")
 
 
@@ -42,7 +44,7 @@ class Cells:
 def read_cells(path: PathLike) -> Cells:
     """Split a text file into cells, leaving out titles, comments and blank rows."""
     try:
-        content = Path(path).read_text(encoding="utf-8-sig")
+        content = unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError("this is not UTF-8 text. Save it as TSV or CSV in UTF-8.") from None
     try:
@@ -57,9 +59,10 @@ def read_cells(path: PathLike) -> Cells:
     first, last = min(body), max(body)
     empty = [n for n, row in rows.items() if first < n < last and n not in filled and len(row) > 1]
     text = np.array(list(body.values()), dtype=object)
-    # Spreadsheets and trailing separators leave columns with nothing in them.
-    used = [bool(column[0].strip() or "".join(column).strip()) for column in text.T]
-    return Cells(text[:, used], np.array(list(body)), empty)
+    # Spreadsheets and trailing separators leave last columns with nothing in them.
+    while not "".join(text[:, -1]).strip():
+        text = text[:, :-1]
+    return Cells(text, np.array(list(body)), empty)
 
 
 def _split(content: str, separator: str) -> dict[int, list[str]]:
@@ -87,61 +90,69 @@ def _separator(content: str) -> str:
 
 
 def _rectangle(rows: dict[int, list[str]]) -> dict[int, list[str]]:
-    """The header and body: what is left after comments and the titles above them."""
-    comments = {line: row for line, row in rows.items() if _is_comment(row)}
-    # A line that starts with "#" but is as wide as the table is a header, or a label.
-    plain = [row for line, row in rows.items() if line not in comments] or list(rows.values())
+    """The header and body: what is left without comments and the titles above them."""
+    plain = [row for row in rows.values() if not is_comment(row)] or list(rows.values())
     width = Counter(map(len, reversed(plain))).most_common(1)[0][0]
-    body: dict[int, list[str]] = {}
-    started = False
-    for line, row in rows.items():
-        if line in comments and not started:
-            names = [row[0].lstrip("# "), *row[1:]]
-            names = names[1:] if len(names) > width and not names[0] else names
-            if _is_full(names, width):
-                body = {line: ["#" + names[0], *names[1:]]}
+    body = {}
+    for line, row in _from_header(rows, width, plain[-1]).items():
+        if is_comment(row) and not _is_full(row, width):  # At full width, "#" starts a label.
             continue
-        if line in comments and not _is_full(row, width):
-            continue
-        if not started and _is_title(row, width):
-            continue
-        if not started and not all(map(is_number, row)) and not _could_be_data(row):
-            body = {}
-            # R leaves out the header cell above row names; others end only the body's rows
-            # with a separator.
-            if len(row) == width - 1:
-                row = [*row, ""] if not plain[-1][-1].strip() else ["", *row]
-        started = True
         if len(row) < width or any(map(str.strip, row[width:])):
             raise ValueError(
                 f"line {line} has {len(row)} cells where other lines have {width}. The file is "
                 "truncated, or a cell is missing or split: write n/a for a missing value."
             )
         body[line] = row[:width]
-    if not body:
-        raise ValueError("there is no table in it.")
     return body
 
 
-def _is_comment(row: list[str]) -> bool:
-    return row[0].startswith("#") and row[0] != "#N/A"
+def _from_header(rows: dict[int, list[str]], width: int, last: list[str]) -> dict[int, list[str]]:
+    """The rows from the header on, or from the first values if there is no header."""
+    commented: dict[int, list[str]] = {}
+    for (line, row), following in zip(rows.items(), [*rows.values(), []][1:], strict=True):
+        if is_comment(row):
+            names = [row[0].lstrip("# "), *row[1:]]
+            names = names[1:] if len(names) > width and not names[0] else names
+            if _is_full(names, width):
+                commented = {line: ["#" + names[0], *names[1:]]}
+        elif not _is_title(row, following, width):
+            rest = {number: cells for number, cells in rows.items() if number >= line}
+            numbers = list(map(is_number, row))
+            if _holds_values(row) or (any(numbers) and numbers == list(map(is_number, last))):
+                return commented | rest
+            # R leaves out the header cell above row names; other tools end only the body's rows
+            # with a separator.
+            if len(row) == width - 1:
+                rest[line] = ["", *row] if last[-1].strip() else [*row, ""]
+            return rest
+    if not commented:
+        raise ValueError("there is no table in it.")
+    return commented
+
+
+def is_comment(row: Any) -> bool:
+    """Whether a row starts with "#", other than as a spreadsheet's error value."""
+    return row[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(row[0])
 
 
 def _is_full(row: list[str], width: int) -> bool:
     return len(row) == width and (width == 1 or any(map(str.strip, row[1:])))
 
 
-def _is_title(row: list[str], width: int) -> bool:
+def _is_title(row: list[str], following: list[str], width: int) -> bool:
     words = [cell for cell in row if cell.strip()]
-    if all(map(is_number, words)):
+    if _holds_values(row) and (len(words) > 1 or is_number(words[0])):
         return False
-    if len(words) == 1 and row[0].strip():
-        return width > 1
-    return not _could_be_data(row) and not width - 1 <= len(words) <= width and len(row) != width
+    if row[0].strip() and len(words) < width:
+        header_follows = len(following) == width and not any(map(is_number, following))
+        if len(words) == 1 or header_follows:
+            return True
+    return len(row) != width and not width - 1 <= len(words) <= width
 
 
-def _could_be_data(row: list[str]) -> bool:
-    return len(row) > 2 and all(map(is_number, row[1:]))
+def _holds_values(row: list[str]) -> bool:
+    """Whether a row is numbers, perhaps after a name."""
+    return all(map(is_number, row[1:] if len(row) > 2 else row))
 
 
 def is_number(cell: str) -> bool:
@@ -193,8 +204,8 @@ def to_numbers(text: Array, lines: Any, names: Any) -> Array:
 
 def _commas_are_ambiguous(text: Array, with_comma: list[str]) -> bool:
     cells = [_plain(str(cell)) for cell in text.flat]
-    if any("." in cell for cell in cells):
-        return True
+    if with_point := [cell for cell in cells if "." in cell]:
+        return any(map(_THOUSANDS.fullmatch, with_point + with_comma))
     whole_numbers = any(cell.lstrip("+-").isdigit() for cell in cells)
     return whole_numbers and all(map(_THOUSANDS.fullmatch, with_comma))
 
@@ -261,7 +272,22 @@ def with_types(table: pd.DataFrame, text: Iterable[str] = ()) -> pd.DataFrame:
             continue
         if any(map(_LEADING_ZERO.match, cells)) or (cells and all(map(str.isalpha, cells))):
             continue
-        values = number_columns(table, [name])[:, 0]
+        try:
+            values = number_columns(table, [name])[:, 0]
+        except ValueError:  # Commas that could mean two things: the column stays as written.
+            continue
         whole = not np.isnan(values).any() and all(c.lstrip("+-").isdigit() for c in cells)
         table[name] = [int(cell) for cell in table[name]] if whole else values
     return table.infer_objects()
+
+
+def near_duplicates(labels: pd.Series) -> tuple[str, str] | None:
+    """Two labels that differ only in case, spacing or a last full stop, the commoner first."""
+    seen: dict[str, str] = {}
+    for label in labels.value_counts().index:
+        # Single letters are left alone: "a" and "A" can well be two stimuli.
+        if isinstance(label, str) and len(label) > 1:
+            key = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+            if seen.setdefault(key, label) != label:
+                return seen[key], label
+    return None

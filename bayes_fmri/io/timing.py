@@ -48,11 +48,11 @@ def run_timing(
     return tr, start
 
 
-def per_file(value: Any, n_files: int) -> list[Any]:
+def per_file(value: Any, files: list[Any]) -> list[Any]:
     """A TR for each file, from one for all or a sequence."""
-    values = [value] * n_files if np.ndim(value) == 0 else list(value)
-    if len(values) != n_files:
-        raise ValueError(f"tr has {len(values)} values for {n_files} files.")
+    values = [value] * len(files) if np.ndim(value) == 0 else list(value)
+    if len(values) != len(files):
+        raise ValueError(f"tr has {len(values)} values for {len(files)} files.")
     return [None if pd.isna(seconds) else float(seconds) for seconds in values]
 
 

@@ -1,7 +1,7 @@
 """From images and their events or labels to examples by features."""
 
 from dataclasses import dataclass
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.io.files import map_files
-from bayes_fmri.io.parts import Betas, Run
 from bayes_fmri.io.plan import plan_trials
 from bayes_fmri.io.space import Space
 
@@ -51,7 +50,8 @@ class Trials:
     def __repr__(self) -> str:
         levels = [name for name in ("subject", "run") if name in self.X.index.names]
         counts = [f"{name}s: {self.X.index.unique(name).size}" for name in levels]
-        return f"Trials({len(self)} of {self.y.nunique()} conditions, {', '.join(counts)}, {self.space})"
+        counts = [f"trials: {len(self)}", f"conditions: {self.y.nunique()}", *counts]
+        return f"Trials({', '.join(counts)}, {self.space})"
 
 
 def read_trials(
@@ -139,17 +139,12 @@ def read_trials(
         "bayes_fmri.io.fit_files fits a model one file at a time.",
     )
     values = np.empty(shape, np.float32)
-    examples = map_files(partial(read_part, plan.space), plan.parts, "Reading images", n_jobs)
+    examples = map_files(methodcaller("read", plan.space), plan.parts, "Reading images", n_jobs)
     for rows, part in zip(plan.rows, examples, strict=True):
         values[rows] = part
     return Trials(
         as_frame(values, plan.table.index, plan.space), plan.labels, plan.table, plan.space
     )
-
-
-def read_part(space: Space, part: Run | Betas) -> Array:
-    """The examples of one part."""
-    return part.read(space)
 
 
 def as_frame(values: Array, index: pd.Index, space: Space) -> pd.DataFrame:

@@ -1,0 +1,131 @@
+"""Images that hold an example per map, and the table that labels them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.io.files import is_path, name_of, naming
+from bayes_fmri.io.images import Header
+from bayes_fmri.io.labels import (
+    LABEL,
+    LEVELS,
+    UNLABELLED,
+    Selection,
+    count_within,
+    name_levels,
+    typed_levels,
+)
+from bayes_fmri.io.space import Space
+from bayes_fmri.io.tables import find_column, read_table
+
+_FILE_COLUMNS = ("file", "filename", "path", "image")
+_MAPS_PER_PART = 64
+
+
+@dataclass(frozen=True)
+class Betas:
+    """Some beta images: each one's source and name, and which of its maps become examples."""
+
+    images: list[tuple[Any, str, Array]]
+
+    def __len__(self) -> int:
+        return sum(int(chosen.sum()) for _, _, chosen in self.images)
+
+    def read(self, space: Space) -> Array:
+        """The (chosen maps, features) examples."""
+        return np.concatenate(
+            [
+                space.checked(space.read(space.open(source, name))[chosen], name)
+                for source, name, chosen in self.images
+                if chosen.any()
+            ]
+        )
+
+
+def are_betas(headers: list[Header], events: Any) -> bool:
+    """Images are betas when each is one map, or when their labels come without onsets."""
+    counts = [header.n_volumes for header in headers]
+    if max(counts) == 1 or events is None:
+        return max(counts) == 1
+    if isinstance(events, pd.DataFrame) or (is_path(events) and Path(events).is_file()):
+        with naming(name_of(events, "events")):
+            table = read_table(events)
+        return find_column(table, "onset") is None and len(table) == sum(counts)
+    return hasattr(events, "__len__") and not is_path(events) and len(events) == sum(counts)
+
+
+def plan_betas(
+    sources: list[Any],
+    headers: list[Header],
+    labels: Any,
+    about: pd.DataFrame,
+    selection: Selection,
+) -> tuple[list[Betas], pd.DataFrame, pd.DataFrame]:
+    """The parts to read, and the index levels and table row of every example."""
+    counts = [header.n_volumes for header in headers]
+    with naming(name_of(labels, "The label table")):
+        table = _label_table(labels, sources, counts, selection)
+    given = [level for level in LEVELS if level in table]
+    levels = about.loc[about.index.repeat(counts)].reset_index(drop=True)
+    levels = levels.assign(**typed_levels(table[given]))
+    levels["trial"] = count_within(levels)
+    chosen = selection.rows(table[LABEL])
+    starts = np.cumsum([0, *counts[:-1]])
+    maps = np.split(chosen, starts[1:])
+    parts = [
+        Betas([(sources[file], headers[file].name, maps[file]) for file in files])
+        for _, files in groupby(range(len(sources)), lambda file: starts[file] // _MAPS_PER_PART)
+    ]
+    return parts, levels[chosen], table.drop(columns=given)[chosen]
+
+
+def _label_table(
+    labels: Any, sources: list[Any], counts: list[int], selection: Selection
+) -> pd.DataFrame:
+    if labels is None:
+        if selection.needs_labels:
+            raise ValueError("beta images need labels: pass a table or list with a row per map.")
+        labels = [UNLABELLED] * sum(counts)
+    if not is_path(labels) and not isinstance(labels, pd.DataFrame | Mapping):
+        if any(isinstance(label, Path | pd.DataFrame) for label in labels):
+            raise ValueError("each image is a single map, so they take one table for all.")
+        labels = pd.DataFrame({selection.column or "trial_type": list(labels)})
+    table = read_table(labels)
+    table = name_levels(table.assign(**{LABEL: selection.labels(table)}))
+    column = find_column(table, *_FILE_COLUMNS)
+    if column and max(counts) == 1 and all(map(is_path, sources)):
+        table = table.iloc[_rows_by_file(table[column], sources)]
+    elif len(table) != sum(counts):
+        raise ValueError(f"there are {len(table)} rows for {sum(counts)} beta maps.")
+    return table.reset_index(drop=True)
+
+
+def _rows_by_file(files: pd.Series, sources: list[Path]) -> list[int] | slice:
+    """The row that names each image, by the last parts of its path."""
+    rows: dict[tuple[str, ...], list[int]] = {}
+    for row, file in enumerate(files):
+        rows.setdefault(Path(str(file).replace("\\", "/")).parts, []).append(row)
+    found = [
+        next((rows[path.parts[n:]] for n in range(len(path.parts)) if path.parts[n:] in rows), [])
+        for path in sources
+    ]
+    if len(files) == len(sources):
+        # The column may name stimuli, or files such as beta_0001.nii that every subject has.
+        in_order = all(row in matches for row, matches in enumerate(found))
+        if in_order or not any(found):
+            return slice(None)
+    claimed: dict[int, Path] = {}
+    for path, matches in zip(sources, found, strict=True):
+        if len(matches) != 1 or claimed.setdefault(matches[0], path) is not path:
+            raise ValueError(
+                f"the column {files.name!r} has "
+                + ("no row" if not matches else "duplicate or shared rows")
+                + f" for {path}."
+            )
+    return [matches[0] for matches in found]

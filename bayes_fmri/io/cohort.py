@@ -1,0 +1,179 @@
+"""Cohorts beyond memory: each file is reduced on its own, and the results are merged.
+
+The work goes through joblib, so ``joblib.parallel_config(backend="dask")`` moves it to a cluster.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from copy import copy
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.data.domains import read_domains
+from bayes_fmri.io.betas import Betas
+from bayes_fmri.io.files import map_files
+from bayes_fmri.io.plan import Plan, plan_trials
+from bayes_fmri.io.regions import all_regions, line_up
+from bayes_fmri.io.runs import Run
+from bayes_fmri.io.scans import ScanFile, plan_scans
+from bayes_fmri.io.space import Space
+from bayes_fmri.io.trials import as_frame
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+
+Model = TypeVar("Model")
+
+_CALIBRATION_DOMAINS = 5
+_CALIBRATION_PARTS = 4  # Per domain.
+
+
+def fit_files(
+    model: Model, images: Any, events: Any = None, *, n_jobs: int | None = None, **options: Any
+) -> Model:
+    """Fit a model to more images than fit in memory.
+
+    Each file is reduced to per-condition counts, means and sums of squares, and only those are
+    merged. The estimates are those of ``model.fit(trials.X, trials.y)``. Probabilities are
+    calibrated on the trials of five subjects, the only ones that are kept.
+
+    Parameters
+    ----------
+    model : HierarchicalGNB, or another estimator with ``summarize`` and ``fit_statistics``
+    images, events, n_jobs, **options
+        As in `read_trials`.
+
+    Returns
+    -------
+    model
+        Fitted, with the images' space as ``space_``.
+    """
+    return fit_plan(model, plan_trials(images, events, **options), n_jobs)
+
+
+def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> Any:
+    """`fit_files`, for files that have been planned."""
+    if not hasattr(model, "fit_statistics"):
+        raise TypeError(
+            f"{type(model).__name__} needs all trials at once. Use HierarchicalGNB, or read the "
+            "trials with read_trials, where an atlas or a smaller mask saves memory."
+        )
+    # No single file shows that two studies both have a sub-01, so the whole index is checked.
+    domains = read_domains(plan.table, None, len(plan.table), model.effects).codes
+    owners = np.array([domains[rows.start] for rows in plan.rows])
+    keep = _calibration_parts(owners)
+    labels = [plan.labels.iloc[rows] for rows in plan.rows]
+    tasks = list(zip(plan.parts, labels, keep.tolist(), strict=True))
+    reduced = map_files(partial(_reduce, model, plan.space), tasks, "Reducing images", n_jobs)
+    statistics, calibration = [], []
+    for _, results in groupby(zip(owners, labels, reduced, strict=True), lambda each: each[0]):
+        summaries, kept = [], []
+        for _, y, (summary, X) in results:
+            summaries.append(summary)
+            kept += [] if X is None else [(X, y)]
+        statistics.append(CellStatistics.merge(summaries) if summaries[1:] else summaries[0])
+        if kept:
+            calibration.append((*map(pd.concat, zip(*kept, strict=True)), None))
+    merged = CellStatistics.merge(_drain(statistics))
+    return model.fit_statistics(merged, calibration=calibration)
+
+
+def _drain(items: list[Any]) -> Iterator[Any]:
+    """Yield the items and let go of them."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
+def _calibration_parts(owners: Any) -> Any:
+    """True for the first few parts of a few domains, spread over the cohort."""
+    distinct = pd.unique(owners)
+    spread = np.linspace(0, len(distinct) - 1, _CALIBRATION_DOMAINS).round().astype(int)
+    order = pd.Series(owners).groupby(owners).cumcount().to_numpy()
+    allowed = _CALIBRATION_PARTS * max(1, _CALIBRATION_DOMAINS // len(distinct))
+    return np.isin(owners, distinct[spread]) & (order < allowed)
+
+
+def _reduce(
+    model: Any, space: Space, task: tuple[Run | Betas, pd.Series, bool]
+) -> tuple[CellStatistics, pd.DataFrame | None]:
+    part, y, keep = task
+    X = as_frame(part.read(space), y.index, space)
+    return copy(model).summarize(X, y), X if keep else None
+
+
+def transform_files(
+    transformer: Any,
+    paths: Any,
+    *,
+    regions: Iterable[Hashable] | None = None,
+    n_jobs: int | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Mine features from more scans than fit in memory, one file at a time.
+
+    Parameters
+    ----------
+    transformer : TransientFeatures
+        Fitted, or one that learns nothing (no ``"groups"`` among its features), which is then
+        fitted here to record the regions.
+    paths, regions, n_jobs, **options
+        As in `read_scans`.
+
+    Returns
+    -------
+    DataFrame
+        What ``transformer.transform(read_scans(paths))`` gives: a row per scan.
+    """
+    files, metadata = plan_scans(paths, **options)
+    if not hasattr(transformer, "regions_"):
+        if not transformer.row_wise:
+            raise ValueError(
+                "Groups are learnt from many scans together. Fit the transformer first, on as "
+                "many training scans as fit in memory, or ask for features='pairs'."
+            )
+        if regions is None:
+            regions = all_regions(list(map_files(_outline, files, "Listing regions", n_jobs)))
+        _fit_on_any(transformer, files, list(regions))
+    # The files are what runs in parallel.
+    worker = copy(transformer).set_params(n_jobs=1) if len(files) > 1 else transformer
+    columns = pd.Index(transformer.get_feature_names_out())
+    require_memory(
+        8.0 * len(files) * len(columns),
+        f"{len(columns):,} features of {len(files):,} scans",
+        "Ask for fewer kinds of features, or transform fewer files at a time.",
+    )
+    values, indexes = np.empty((len(files), len(columns))), []
+    tasks = [(file, metadata.iloc[[row]]) for row, file in enumerate(files)]
+    mined = map_files(partial(_transform, worker), tasks, "Mining scans", n_jobs)
+    for row, (features, index) in enumerate(mined):
+        values[row] = features
+        indexes.append(index)
+    return pd.DataFrame(values, index=indexes[0].append(indexes[1:]), columns=columns, copy=False)
+
+
+def _outline(file: ScanFile) -> tuple[str, list[Hashable] | int]:
+    if file.space is not None:
+        return file.name, file.space.features.tolist()
+    return file.read().outline
+
+
+def _fit_on_any(transformer: Any, files: list[ScanFile], regions: list[Hashable]) -> None:
+    """Fit on the first scan that is long enough for a window."""
+    for file in files:
+        scans = line_up([file.read()], None, regions)
+        try:
+            transformer.fit(scans)
+        except ValueError:
+            if file is files[-1]:
+                raise
+        else:
+            return
+
+
+def _transform(transformer: Any, task: tuple[ScanFile, pd.DataFrame]) -> tuple[Any, pd.Index]:
+    file, metadata = task
+    features = transformer.transform(line_up([file.read()], metadata, transformer.regions_))
+    return features.to_numpy()[0], features.index

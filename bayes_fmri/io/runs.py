@@ -1,0 +1,129 @@
+"""Runs with events: checked first, and cut into trials later, perhaps on another machine."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri.io import bids
+from bayes_fmri.io.cleaning import (
+    Nuisance,
+    Preprocessing,
+    clean,
+    nuisance_basis,
+    read_nuisance,
+    with_global_signal,
+)
+from bayes_fmri.io.events import in_window, read_events, recorded, trial_weights
+from bayes_fmri.io.files import FileError, is_path, name_of, naming
+from bayes_fmri.io.images import Header
+from bayes_fmri.io.labels import LABEL, Selection, count_within
+from bayes_fmri.io.space import Space
+from bayes_fmri.io.timing import run_timing
+
+_BLOCK_VALUES = 2**17  # A block of features and its residuals stay in the cache.
+
+
+@dataclass(frozen=True)
+class Run:
+    """A 4-D image, its events, and which of them become examples."""
+
+    source: Any
+    name: str
+    tr: float
+    times: Array
+    events: pd.DataFrame
+    chosen: Array
+    nuisance: Nuisance
+
+    def __len__(self) -> int:
+        return int(self.chosen.sum())
+
+    def read(self, space: Space) -> Array:
+        """The (chosen events, features) examples."""
+        settings = space.preprocessing
+        assert settings is not None
+        series = space.read(space.open(self.source, self.name))
+        kept = ~self.nuisance.censored
+        series[~kept] = 0
+        examples = np.empty((len(self), series.shape[1]), np.float32)
+        with naming(self.name), np.errstate(invalid="ignore"):
+            regressors = with_global_signal(self.nuisance, series, space.sizes).regressors
+            basis = nuisance_basis(regressors, kept, self.tr, settings)
+            weights = trial_weights(self.events, self.chosen, self.times, kept, basis, settings)
+            weights = weights.astype(np.float32)
+            for block in blocks(series.shape[1], max(256, _BLOCK_VALUES // len(series))):
+                examples[:, block] = weights @ clean(series[:, block], basis, kept, settings)
+        return space.checked(examples, self.name)
+
+
+def own_events(run: Any) -> Path | None:
+    """The events file that BIDS assigns to a run, also from the raw data set."""
+    found = bids.companions(run, bids.EVENTS, raw=True) if is_path(run) else []
+    return found[0] if found else None
+
+
+def find_events(sources: list[Any], events: Any) -> list[Any]:
+    """An events table for each run."""
+    if events is not None:
+        return bids.pair(sources, events, "events")
+    found = [own_events(source) for source in sources]
+    if None in found:
+        raise FileError(
+            f"{name_of(sources[found.index(None)], 'The image')}: no events file goes with it. "
+            "Pass events=: the files, or the raw BIDS folder."
+        )
+    return found
+
+
+def plan_run(
+    source: Any,
+    header: Header,
+    events_source: Any,
+    confounds: Any,
+    tr: float | None,
+    *,
+    override_tr: bool,
+    drop_unrecorded: bool,
+    settings: Preprocessing,
+    selection: Selection,
+) -> Run:
+    """Check a run's timing, events and confounds against each other."""
+    with naming(header.name):
+        tr, start = run_timing(source, header, tr, override_tr)
+        if tr is None:
+            raise ValueError("the TR is missing from header and sidecar. Pass tr= in seconds.")
+    times = start + tr * np.arange(header.n_volumes)
+    nuisance = read_nuisance(confounds, header.n_volumes, settings, header.name)
+    with naming(f"{name_of(events_source, 'The events')} (for {header.name})"):
+        events = read_events(events_source)
+        events[LABEL] = selection.labels(events)
+        if events[LABEL].isna().all():
+            raise ValueError("every label is n/a. Choose another column with label=.")
+        chosen = selection.rows(events[LABEL])
+        chosen[chosen] = recorded(events[chosen], times, tr, settings, drop_unrecorded)
+        inside = in_window(events, times, settings)
+        if settings.estimate == "window" and (empty := chosen & ~inside.any(axis=1)).any():
+            raise ValueError(
+                f"no volume falls in the window of the event on line {events.index[empty][0]}. "
+                f"Make window at least as long as the TR, {tr:g} s."
+            )
+    if (lost := chosen & inside.any(axis=1) & ~(inside & ~nuisance.censored).any(axis=1)).any():
+        message = f"{header.name}: left out {lost.sum()} trials whose volumes are all censored."
+        warnings.warn(message, stacklevel=4)
+    return Run(source, header.name, tr, times, events, chosen & ~lost, nuisance)
+
+
+def tabulate_runs(runs: list[Run], about: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The index levels and the event of every example. ``about`` has a row per run."""
+    # Runs that have no number in their names are counted in the order given.
+    order = count_within(about.drop(columns="run", errors="ignore"))
+    about = about.assign(run=about["run"].fillna(order) if "run" in about else order)
+    levels = about.loc[about.index.repeat([len(run) for run in runs])]
+    trials = np.concatenate([np.flatnonzero(run.chosen) + 1 for run in runs])
+    return levels.assign(trial=trials), pd.concat([run.events[run.chosen] for run in runs])
