@@ -1,0 +1,1 @@
+"""Hierarchical means with correlated noise: linear discriminant analysis across domains."""

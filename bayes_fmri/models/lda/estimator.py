@@ -1,0 +1,208 @@
+"""Hierarchical linear discriminant analysis."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Domains, Label, domain_names, match_domains
+from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
+from bayes_fmri.models.hierarchy.protocols import THETA, Predictive
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.lda.decoder import Decoder
+from bayes_fmri.models.lda.means import Means
+from bayes_fmri.models.lda.residuals import Examples
+from bayes_fmri.models.lda.rules import Rules
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class HierarchicalLDA(HierarchicalClassifier):
+    """Linear discriminant analysis whose class means, per subject, borrow from the others.
+
+    The noise is correlated between features. Its shrinkage, the weight of a subject's own trials
+    and the sharpness of the probabilities are all chosen on left-out training examples.
+
+    Parameters
+    ----------
+    effects : str, optional
+        The domain types: ``"subject"``, ``"study/subject"`` (nested), ``"study + subject"``
+        (crossed). Names are columns of ``domains`` or levels of X's index.
+    covariates : str or list of str, optional
+        Columns or index levels to adjust for, such as age, sex or motion.
+    spatial : Graph or Parcels, optional
+        Share across neighbouring features.
+    shrinkage : "auto" or float in (0, 1]
+        The weight of the diagonal in the covariance.
+    priors : "uniform", array-like or mapping, optional
+        Class probabilities; by default their frequencies over all domains.
+    n_jobs : int, optional
+        Threads for the passes over the data; by default every core. Matrix products use the
+        threads of NumPy's BLAS.
+
+    Attributes
+    ----------
+    weights_, patterns_ : xarray.DataArray with dims (condition, feature)
+        The population's decoder, and the activation patterns that it detects.
+    shrinkage_ : float
+    theta_, mu_, tau_, sigma_, beta_, variance_shares_ : xarray.DataArray
+    classes_, class_prior_ : ndarray of shape (n_classes,)
+    domain_units_ : ndarray of shape (n_domains,)
+        One, except for a domain whose values are in other units and were divided by this.
+    decoder_ : Decoder
+        The covariance and the calibration.
+    statistics_ : CellStatistics
+    """
+
+    def __init__(
+        self,
+        effects: str | None = None,
+        *,
+        covariates: str | Sequence[str] | None = None,
+        spatial: Any = None,
+        shrinkage: str | float = "auto",
+        priors: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.effects = effects
+        self.covariates = covariates
+        self.spatial = spatial
+        self.shrinkage = shrinkage
+        self.priors = priors
+        self.n_jobs = n_jobs
+
+    @property
+    def shrinkage_(self) -> float:
+        """The weight of the diagonal in the covariance."""
+        check_is_fitted(self)
+        return self.decoder_.covariance.shrinkage
+
+    @property
+    def weights_(self) -> "xr.DataArray":
+        """Log odds per unit of each feature, for an example of usual size from a new domain.
+
+        A feature may get weight only because it cancels noise in others: to see where the classes
+        differ, read ``patterns_``.
+        """
+        check_is_fitted(self)
+        return self._axes().label(self._weights(self.decoder_.rules, -1), THETA[1:])
+
+    @property
+    def patterns_(self) -> "xr.DataArray":
+        """The class means about their average: up to a factor, the covariance times the weights."""
+        check_is_fitted(self)
+        return self._axes().label(self.decoder_.patterns.copy(), THETA[1:])
+
+    def domain_weights(self, domain: Any) -> "xr.DataArray":
+        """Like ``weights_``, for one fitted domain, named as in ``theta_``."""
+        check_is_fitted(self)
+        names = list(domain_names(self.statistics_.domains))
+        if domain not in names:
+            raise ValueError(f"{domain!r} is not a fitted domain. They begin {names[:5]}.")
+        position = names.index(domain)
+        weights = self._weights(self._rules(np.array([position]), [], None), position)
+        return self._axes().label(weights / self.domain_units_[position], THETA[1:])
+
+    def _weights(self, rules: Rules, domain: int) -> Array:
+        calibration = self.decoder_.calibration
+        is_new = np.full(len(calibration.new_steps), domain < 0)
+        sharpness = calibration.sharpness(np.array(calibration.typical_size), is_new)
+        weights = rules.weights[rules.find(np.array(domain))]
+        return np.asarray(sharpness * weights * self.decoder_.covariance.scale)
+
+    @property
+    def _system(self) -> System:
+        system: System = self.means_fit_.system  # type: ignore[attr-defined]
+        return system
+
+    def _check_settings(self, statistics: CellStatistics) -> None:
+        super()._check_settings(statistics)
+        value = self.shrinkage
+        if not (0 < float(value) <= 1 if isinstance(value, Real) else value == "auto"):
+            raise ValueError(f"shrinkage={value!r} must be 'auto' or a number in (0, 1].")
+
+    def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
+        self._learn(list(batches), None)
+
+    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
+        self._fit_statistics(statistics)
+        self._learn([batch], self.decoder_)
+
+    def _learn(self, batches: list[Batch], earlier: Decoder | None) -> None:
+        if not batches:
+            raise ValueError("calibration is empty. Pass the examples of some training domains.")
+        batch = join_on_grid(batches, self.statistics_).in_units(self.domain_units_)
+        shrinkage = None if self.shrinkage == "auto" else float(self.shrinkage)
+        self.decoder_: Decoder = Decoder.learn(self._system, batch, earlier, shrinkage, self.n_jobs)
+
+    def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
+        decoder, statistics = self.decoder_, self.statistics_
+        positions, new = self._locate(batch)
+        is_new = np.zeros((len(statistics.domains) + len(new), len(statistics.effects.types)), bool)
+        for index, columns in enumerate(statistics.effects.types if new else ()):
+            known = set(statistics.effects.levels(statistics.domains, columns))
+            levels = statistics.effects.levels(new, columns)
+            is_new[-len(new) :, index] = [level not in known for level in levels]
+        is_new = is_new[positions]
+        units = np.concatenate([self.domain_units_, np.ones(len(new))])[positions, None]
+        values = batch.values if (units == 1).all() else batch.values / units
+        domains = np.where(is_new.all(axis=1) & is_new.any(axis=1), -1, positions)
+        rules = self._rules(np.unique(domains[domains >= 0]), new, posterior)
+        examples = Examples(
+            values, domains, batch.condition_codes, self._standard_covariates(batch)
+        )
+        scores, sizes = rules.score(examples, decoder.covariance, self.n_jobs)
+        scores *= decoder.calibration.sharpness(sizes, is_new)[:, None]
+        return np.asarray(scores + self._log_priors())
+
+    def _rules(self, domains: Array, new: list[Label], posterior: Any) -> Rules:
+        """Rules that cover ``domains``: positions among the fitted domains, then the new ones."""
+        decoder = self.decoder_
+        if posterior is None and np.isin(domains, decoder.rules.domains).all():
+            return decoder.rules
+        means = Means.fit(self._system.with_empty(new) if new else self._system, self.n_jobs)
+        if posterior is not None:
+            means = self._means_from_draws(means, posterior, new)
+        return Rules.build(means, domains, decoder.covariance, decoder.calibration)
+
+    def _means_from_draws(self, means: Means, posterior: Any, new: list[Label]) -> Means:
+        from bayes_fmri.inference.results import get_group
+        from bayes_fmri.models.hierarchy.sampled import predictive_from_draws
+
+        fast = Predictive(means.cells, np.ones(means.cells.shape), means.noise, means.slopes)
+        drawn = predictive_from_draws(fast, posterior, self.means_fit_, self._axes(), new)
+        population = self._axes().label(means.population.copy(), THETA[1:])
+        mu = get_group(posterior, "posterior")["mu"].mean(("chain", "draw"))
+        population.loc[{"feature": mu["feature"]}] = mu
+        return replace(means, population=population.values, cells=drawn.mean, slopes=drawn.slopes)
+
+
+def join_on_grid(batches: list[Batch], statistics: CellStatistics) -> Batch:
+    """One batch whose domains, classes and covariate columns are those of ``statistics``."""
+    keys = statistics.covariates.keys if statistics.covariates else []
+    domains, classes = [], []
+    for batch in batches:
+        positions = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
+        domains.append(positions[batch.domains.codes])
+        classes.append(
+            np.searchsorted(statistics.conditions, batch.conditions)[batch.condition_codes]
+        )
+    columns = {}
+    if all("run" in batch.domains.columns for batch in batches):
+        runs = np.concatenate([batch.domains.columns["run"].astype(str) for batch in batches])
+        columns["run"] = np.unique(runs, return_inverse=True)[1]
+    return Batch(
+        np.concatenate([batch.values for batch in batches]) if batches[1:] else batches[0].values,
+        Domains(statistics.effects, statistics.domains, np.concatenate(domains), columns),
+        statistics.conditions,
+        np.concatenate(classes),
+        keys,
+        np.concatenate([batch.covariates_for(keys) for batch in batches]),
+    )

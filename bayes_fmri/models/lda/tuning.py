@@ -1,0 +1,169 @@
+"""Choosing the shrinkage and the calibration, by refitting everything without some examples.
+
+One eigendecomposition per fold scores every candidate shrinkage.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.design import type_codes
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.lda.calibration import Calibration, Evidence, calibrate
+from bayes_fmri.models.lda.covariance import Covariance, Spectrum, damping
+from bayes_fmri.models.lda.folds import plan_folds
+from bayes_fmri.models.lda.means import Means
+from bayes_fmri.models.lda.residuals import MOST_RANK, Examples, centre_rows, noise_rows
+
+# Candidates for log(shrinkage odds / (features / examples)), and the SD of their prior about zero.
+_LOG_ODDS = np.arange(-3.0, 5.0)
+_PRIOR_SD = 1.5
+
+
+class Tuning(NamedTuple):
+    """What the left-out examples decided."""
+
+    shrinkage: float
+    calibration: Calibration
+
+
+class _Fold(NamedTuple):
+    """Left-out examples' scores. The first three have a leading axis over shrinkages."""
+
+    population: Array
+    own: Array
+    distances: Array
+    population_variance: Array
+    cell_variance: Array
+    sizes: Array
+    is_new: Array
+    log_priors: Array
+    classes: Array
+    rows: Array
+
+
+def tune(
+    system: System,
+    batch: Batch,
+    examples: Examples,
+    earlier: Covariance | None,
+    shrinkage: float | None,
+    n_jobs: int | None,
+) -> Tuning:
+    """Tune on ``batch``, which lies on the system's grid and is among its examples."""
+    varying = np.flatnonzero(system.prior.varying)
+    n_examples = len(batch.values) + (earlier.n_examples if earlier else 0)
+    if len(varying) > MOST_RANK:
+        n_examples = min(n_examples, MOST_RANK)
+    odds = np.exp(_LOG_ODDS) * max(len(varying), 1) / n_examples
+    candidates, penalties = odds / (1 + odds), (_LOG_ODDS / _PRIOR_SD) ** 2 / 2
+    if shrinkage is not None:
+        candidates, penalties = np.array([shrinkage]), np.zeros(1)
+
+    levels, folds = domain_levels(system.statistics), []
+    for rows, scored in plan_folds(examples, batch.domains.columns.get("run"), levels, varying):
+        removed = CellStatistics.from_batch(batch, rows, n_jobs)
+        statistics = system.statistics.without(removed, np.zeros(len(levels), bool))
+        del removed
+        counts = statistics.cell_counts
+        if not counts.any(axis=0).all():
+            continue
+        means = Means.fit(replace(system, statistics=statistics), n_jobs)
+        del statistics
+        scale = means.feature_scale(counts.sum())
+        kept = np.setdiff1d(np.arange(len(batch.values)), rows)
+        spectrum = Spectrum(noise_rows(examples, kept, means, scale, earlier, n_jobs))
+        scores = _score(examples, scored, means, scale, spectrum, candidates, n_jobs)
+        del spectrum, means
+        is_new = ~_is_known(levels, counts.any(axis=1))[examples.domains[scored]]
+        log_priors = np.tile(np.log(counts.sum(axis=0) / counts.sum()), (len(scored), 1))
+        folds.append(_Fold(*scores, is_new, log_priors, examples.classes[scored], scored))
+    if not folds:
+        best = float(candidates[penalties.argmin()])
+        return Tuning(best, Calibration.untuned(levels.shape[1], len(varying), best))
+    return _choose(folds, candidates, penalties)
+
+
+def domain_levels(statistics: CellStatistics) -> Array:
+    """Each domain's level of each domain type, of shape (n_domains, n_types)."""
+    codes = list(type_codes(statistics).values())
+    return np.array(codes, np.intp).reshape(len(codes), len(statistics.domains)).T
+
+
+def _is_known(levels: Array, has_examples: Array) -> Array:
+    known = [np.isin(level, level[has_examples]) for level in levels.T]
+    return np.array(known, bool).reshape(levels.T.shape).T
+
+
+def _score(
+    examples: Examples,
+    rows: Array,
+    means: Means,
+    scale: Array,
+    spectrum: Spectrum,
+    candidates: Array,
+    n_jobs: int | None,
+) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The first six fields of ``_Fold``."""
+    domains, places = np.unique(examples.domains[rows], return_inverse=True)
+    patterns = np.concatenate([means.cells[domains], means.population[None]])
+    origins = patterns.mean(axis=1)
+    patterns -= origins[:, None]
+    patterns = np.multiply(patterns, scale, out=np.empty(patterns.shape, spectrum.dtype))
+    centred, _ = centre_rows(
+        examples, rows, (origins, places), means.slopes, scale, spectrum.dtype, n_jobs
+    )
+    coordinates = spectrum.project(centred).astype(float)
+    loads = spectrum.project(patterns.reshape(-1, len(scale))).reshape(*patterns.shape[:2], -1)
+    dampings = damping(spectrum.variances, candidates[:, None])
+
+    def discriminant(chosen: Array | slice, index: int) -> Array:
+        pattern, load = patterns[index], loads[index].astype(float)
+        plain = centred[chosen] @ pattern.T - np.einsum("kf,kf->k", pattern, pattern) / 2
+        damped = dampings[:, None] * load
+        shared = coordinates[chosen] @ damped.mT - np.sum(damped * load, axis=2)[:, None] / 2
+        return np.asarray((plain - shared) / candidates[:, None, None])
+
+    population = discriminant(slice(None), -1)
+    own = np.empty_like(population)
+    for index in range(len(domains)):
+        own[:, places == index] = discriminant(places == index, index)
+    squares = np.einsum("nf,nf->n", centred, centred).astype(float)
+    truth, cell_variance = (np.arange(len(rows)), examples.classes[rows]), means.cell_variance
+    cell_variance = cell_variance[examples.domains[rows]]
+    distances = (squares - dampings @ coordinates.T**2) / candidates[:, None] - 2 * own[:, *truth]
+    population_variance = np.tile(means.population_variance, (len(rows), 1))
+    distances /= 1 + cell_variance[truth]
+    return population, own, distances, population_variance, cell_variance, squares
+
+
+def _choose(folds: Iterable[_Fold], candidates: Array, penalties: Array) -> Tuning:
+    columns = enumerate(zip(*folds, strict=True))
+    left_out = _Fold(*(np.concatenate(parts, axis=int(index < 3)) for index, parts in columns))
+    weight = len(np.unique(left_out.rows)) / len(left_out.rows)
+
+    def attempt(index: int) -> tuple[Calibration, float]:
+        evidence = Evidence(
+            left_out.population[index],
+            left_out.own[index],
+            float(left_out.distances[index].mean()),
+            *left_out[3:-1],
+        )
+        calibration, loss = calibrate(evidence, weight)
+        return calibration, loss + penalties[index]
+
+    # The loss is smooth in the shrinkage, so walk downhill from the prior's mode.
+    best = int(penalties.argmin())
+    tried = {best: attempt(best)}
+    for step in (1, -1):
+        while 0 <= best + step < len(candidates) and best + step not in tried:
+            tried[best + step] = attempt(best + step)
+            if tried[best + step][1] >= tried[best][1]:
+                break
+            best += step
+    return Tuning(float(candidates[best]), tried[best][0])
