@@ -6,6 +6,7 @@ from . import mining as mining
 from . import models as models
 from . import plotting as plotting
 from .data import Graph as Graph
+from .data import Parcels as Parcels
 from .data import Scans as Scans
 from .evaluation import cross_validate as cross_validate
 from .evaluation import learning_curve as learning_curve

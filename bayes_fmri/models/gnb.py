@@ -34,8 +34,8 @@ class HierarchicalGNB(HierarchicalClassifier):
         (crossed). Names are columns of ``domains`` or levels of X's index.
     covariates : str or list of str, optional
         Columns or index levels to adjust for, such as age, sex or motion.
-    spatial : Graph, optional
-        Share across neighbouring features.
+    spatial : Graph or Parcels, optional
+        Share across neighbouring features, or within parcels; see ``spatial_``.
     priors : "uniform", array-like or mapping, optional
         Class probabilities; by default their frequencies over all domains.
     n_jobs : int, optional
@@ -88,8 +88,11 @@ class HierarchicalGNB(HierarchicalClassifier):
             self._calibrate([self.left_out_, self._score_left_out(batch)])
 
     def _score_left_out(self, batch: Batch) -> LeftOut:
-        assert isinstance(self.means_fit_, MarginalFit)
-        return score_left_out(self.means_fit_.system, batch, self.domain_units_, self.n_jobs)
+        fit, units = self.means_fit_, self.domain_units_
+        if isinstance(fit, MarginalFit):
+            return score_left_out(fit.system, batch, units, self.n_jobs)
+        fit = self.spatial_
+        return score_left_out(fit.system, batch, units, self.n_jobs, fit.scores_without)
 
     def _calibrate(self, parts: list[LeftOut]) -> None:
         if not parts:
@@ -110,9 +113,11 @@ class HierarchicalGNB(HierarchicalClassifier):
             )
         units = np.concatenate([self.domain_units_, np.ones(len(new))])
         covariates = self._standard_covariates(batch)
-        scores = class_log_densities(
-            batch.values, domains, covariates, predictive, self.n_jobs, units
-        )
+        examples = batch.values, domains, covariates
+        if hasattr(self, "spatial_"):
+            scores = self.spatial_.class_scores(examples, predictive, new, units)
+        else:
+            scores = class_log_densities(*examples, predictive, self.n_jobs, units)
         counts = self.statistics_.cell_counts
         if self.tempering_ is not None:
             own_examples = np.concatenate([counts.sum(axis=1), np.zeros(len(new))])

@@ -8,8 +8,8 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
-from bayes_fmri import Graph
-from bayes_fmri.data.parcels import Parcels
+from bayes_fmri import Graph, Parcels
+
 
 MASK = np.random.default_rng(0).random((5, 6, 4)) < 0.7
 VOXELS = np.argwhere(MASK)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from bayes_fmri import Graph
-from bayes_fmri.data.parcels import Parcels
+from bayes_fmri import Graph, Parcels
+
 from bayes_fmri.models.spatial import basis, chebyshev
 from bayes_fmri.models.spatial.residuals import NoiseBands
 from tests.spatial import naive

@@ -1,5 +1,6 @@
 """Tempering naive Bayes by how well it predicts training examples that it has not seen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -108,11 +109,18 @@ def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list
     return [fold for fold in folds if len(fold.rows) + len(fold.new_rows)]
 
 
-def score_left_out(system: System, batch: Batch, units: Array, n_jobs: int | None) -> LeftOut:
+def score_left_out(
+    system: System,
+    batch: Batch,
+    units: Array,
+    n_jobs: int | None,
+    score_jointly: Callable[[CellStatistics, tuple[Array, Array, Array]], Array] | None = None,
+) -> LeftOut:
     """Score examples of ``batch`` by fits that lack them. ``units`` is per fitted domain.
 
     Each feature's ratios are fitted again: at the full fit's, thousands of features would each
-    leak a little of the left-out label. Scores add over features, so blocks stay in cache.
+    leak a little of the left-out label. Scores add over features, so blocks stay in cache,
+    unless ``score_jointly`` scores (values, domains, covariates) from the reduced statistics.
     """
     statistics = system.statistics
     position = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
@@ -129,6 +137,10 @@ def score_left_out(system: System, batch: Batch, units: Array, n_jobs: int | Non
             examples = batch.take(rows, block).in_units(units[position])
             removed = CellStatistics.from_batch(examples, np.arange(len(fold.rows)), n_jobs=1)
             reduced = replace(part, statistics=part.statistics.without(removed, fold.new_domains))
+            if score_jointly is not None:
+                located = examples.values, domains[rows], covariates[rows]
+                scores.append(score_jointly(reduced.statistics, located))
+                continue
             predictive = MarginalFit.near_mode(reduced, n_jobs=1).predictive([])
             scores.append(
                 class_log_densities(
@@ -143,6 +155,7 @@ def score_left_out(system: System, batch: Batch, units: Array, n_jobs: int | Non
         return np.concatenate(scores)
 
     width = int(np.clip(2**17 // len(system.design.levels), 256, 4096))
+    width = width if score_jointly is None else statistics.n_features
     scores = np.sum(map_threads(score_block, blocks(statistics.n_features, width), n_jobs), axis=0)
     counts, own, fair = statistics.cell_counts, [np.empty(0)], [np.empty(0, bool)]
     for fold, rows in zip(folds, scored, strict=True):

@@ -33,6 +33,7 @@ class HierarchicalModel(FittedHierarchy):
     prior: str | FixedPrior = "empirical"
     effects: str | None
     covariates: str | Sequence[str] | None
+    spatial: Any = None
     n_jobs: int | None
     batches_: list[str]
 
@@ -57,7 +58,16 @@ class HierarchicalModel(FittedHierarchy):
     def _summarize(self, batch: Batch) -> CellStatistics:
         statistics = CellStatistics.from_batch(batch, n_jobs=self.n_jobs)
         names = getattr(self, "feature_names_in_", None)
-        return replace(statistics, feature_names=names, space=self.space_)
+        statistics = replace(statistics, feature_names=names, space=self.space_)
+        if self.spatial is None:
+            return statistics
+        from bayes_fmri.models.spatial.residuals import NoiseBands
+
+        # Parcels that were learnt from the first batch serve the later ones.
+        earlier = self.statistics_.bands if self.__sklearn_is_fitted__() else None
+        structure = self.spatial if earlier is None else earlier.structure
+        bands = NoiseBands.measure(structure, batch.values, batch.cells, statistics.flat()[1])
+        return replace(statistics, bands=bands)
 
     def _blank(self) -> Self:
         """An unfitted twin. Fits happen on it, so one that fails leaves this model as it was."""
@@ -119,7 +129,15 @@ class HierarchicalModel(FittedHierarchy):
             known_noise = published.median_variance(statistics).mean(axis=0)
         system = System.build(statistics, self.prior, known_noise)
         check_proper(system, for_sampling=False)
-        return MarginalFit.at_mode(system, self.n_jobs)
+        return self._share_across_features(MarginalFit.at_mode(system, self.n_jobs))
+
+    def _share_across_features(self, fit: MarginalFit) -> MeansFit:
+        """``fit`` itself or, with ``spatial=``, the spatial fit that starts from it."""
+        if self.spatial is None:
+            return fit
+        from bayes_fmri.models.spatial.fit import SpatialFit
+
+        return SpatialFit.build(fit)
 
     def _check_settings(self, statistics: CellStatistics) -> None:
         choices = {
@@ -135,6 +153,8 @@ class HierarchicalModel(FittedHierarchy):
                 raise ValueError(f"{name}={value!r} is not one of {allowed}.")
         if self.method != "marginal" and isinstance(self.prior, FixedPrior):
             raise ValueError(f"method={self.method!r} has its own flat prior and takes no other.")
+        if self.spatial is not None and (self.method, self.prior) != ("marginal", "empirical"):
+            raise ValueError("spatial= needs the default method='marginal' and prior='empirical'.")
         if self.variance == "unknown" and statistics.n_weighted:
             raise ValueError("sigma= makes the variance known, but variance='unknown'. Drop one.")
 

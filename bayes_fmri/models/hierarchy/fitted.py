@@ -1,7 +1,7 @@
 """What users read off a fitted hierarchical model: estimates, contrasts and a summary."""
 
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,14 @@ from bayes_fmri._runtime.estimator import Estimator
 from bayes_fmri.data.domains import domain_names
 from bayes_fmri.data.features import feature_names
 from bayes_fmri.models.hierarchy import contrasts
-from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import THETA, Axes, MeansFit
 from bayes_fmri.models.hierarchy.published import PublishedFit
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from bayes_fmri.models.spatial.fit import SpatialFit
 
 
 class FittedHierarchy(Estimator):
@@ -56,6 +57,14 @@ class FittedHierarchy(Estimator):
     def beta_(self) -> "xr.DataArray":
         """Slopes per unit of each covariate, with dims (covariate, feature)."""
         return self._estimate("beta")
+
+    @property
+    def spatial_(self) -> "SpatialFit":
+        """With ``spatial=``: the learnt strengths, draws of whole maps, and their images."""
+        check_is_fitted(self)
+        if not hasattr(self.means_fit_, "strengths"):
+            raise AttributeError("spatial_ needs a model fitted with spatial=.")
+        return cast("SpatialFit", self.means_fit_)
 
     @property
     def collapsed_(self) -> "xr.DataArray":
@@ -152,7 +161,7 @@ class FittedHierarchy(Estimator):
 
         fit, axes = self.means_fit_, self._axes()
         estimates = {name: self._estimate(name) for name in fit.dims if name in posterior}
-        if isinstance(fit, MarginalFit):
+        if not isinstance(fit, PublishedFit):
             for name in {"theta", "mu"} & set(estimates):
                 estimates[f"{name}_sd"] = axes.label(fit.estimate(f"{name}_sd"), fit.dims[name])
         return xr.Dataset(estimates)
@@ -210,6 +219,7 @@ class FittedHierarchy(Estimator):
             "feature": feature_names(self)[features],
             "effect": fit.effect_names,
             "covariate": fit.basis.names,
+            **getattr(fit, "coords", {}),
         }
         hidden = set(self.hidden_dims_)
         if len(fit.effect_names) == 1 or isinstance(fit, PublishedFit):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from bayes_fmri.data.features import refuse_infinity
 from bayes_fmri.models.hierarchy.batch import Batch, group_rows, map_columns, take_features
 from bayes_fmri.models.hierarchy.covariates import CovariateMoments
 from bayes_fmri.models.hierarchy.moments import add_moments, cell_moments, pool_moments
+
+if TYPE_CHECKING:
+    from bayes_fmri.models.spatial.residuals import NoiseBands
 
 
 class Pooled(NamedTuple):
@@ -47,6 +50,8 @@ class CellStatistics:
         How many examples came with standard errors: all or none. ``counts`` sums their precisions.
     feature_names, space : optional
         What the features were, so that different ones are never merged.
+    bands : NoiseBands or None
+        With ``spatial=``, the spatial spectrum of the residuals.
     """
 
     effects: Effects
@@ -59,6 +64,7 @@ class CellStatistics:
     n_weighted: int = 0
     feature_names: Array | None = None
     space: object = None
+    bands: "NoiseBands | None" = None
 
     @classmethod
     def from_batch(
@@ -146,9 +152,12 @@ class CellStatistics:
             covariates=covariates,
             n_weighted=sum(part.n_weighted for part in parts),
         )
+        bands = first.bands
         for part in parts:
+            if bands is not None and part.bands is not None and part is not first:
+                bands = bands.plus(part.bands, merged._gaps(part))
             merged._add(part, 1.0)
-        return merged
+        return replace(merged, bands=bands)
 
     @property
     def n_features(self) -> int:
@@ -200,6 +209,7 @@ class CellStatistics:
             squares=squares,
             covariates=covariates,
             feature_names=None if names is None else names[features],
+            bands=self.bands if means.shape[2] == self.n_features else None,
         )
 
     def scaled(self, weights: Array, units: Array) -> "CellStatistics":
@@ -247,11 +257,25 @@ class CellStatistics:
             covariates=covariates,
         )
 
-    def _add(self, part: "CellStatistics", sign: float) -> None:
+    def _cells_of(self, part: "CellStatistics") -> Array:
         domains = match_domains(self.effects, self.domains, part.domains)
         conditions = np.searchsorted(self.conditions, part.conditions)
-        cells = (domains[:, None] * len(self.conditions) + conditions).ravel()
-        ours, theirs = self.flat(), part.flat()
+        return np.ravel(domains[:, None] * len(self.conditions) + conditions)
+
+    def _gaps(self, part: "CellStatistics") -> Array:
+        """The residual map that each shared cell gains when ``part`` is added."""
+        cells, (counts, means, _), (added, their_means, _) = (
+            self._cells_of(part),
+            self.flat(),
+            part.flat(),
+        )
+        shared = counts[cells].any(axis=1) & added.any(axis=1)
+        counts, added = counts[cells[shared]], added[shared]
+        weights = np.sqrt(counts * added / np.maximum(counts + added, 1e-300))
+        return np.asarray(weights * (means[cells[shared]] - their_means[shared]))
+
+    def _add(self, part: "CellStatistics", sign: float) -> None:
+        cells, ours, theirs = self._cells_of(part), self.flat(), part.flat()
         if self.covariates is not None and part.covariates is not None:
             counts = (ours[0][cells], sign * theirs[0])
             self.covariates.add(cells, part.covariates, counts, theirs[1] - ours[1][cells])
@@ -271,6 +295,7 @@ class CellStatistics:
             "masks or preprocessing": self.space is not None
             and other.space is not None
             and self.space != other.space,
+            "spatial= settings": (self.bands is None) != (other.bands is None),
             "covariates": kinds(self) != kinds(other),
             "noise (sigma= is given for only one)": bool(self.n_weighted) != bool(other.n_weighted),
         }

@@ -19,7 +19,7 @@ from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, P
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.spatial.cells import check_order, grid_terms, moderate, observations
-from bayes_fmri.models.spatial.residuals import NoiseBands
+from bayes_fmri.models.spatial.scoring import class_scores
 from bayes_fmri.models.spatial.solver import Cells, FieldPosterior, Term, fit_fields
 from bayes_fmri.models.spatial.spectra import (
     ORDER,
@@ -59,9 +59,12 @@ class SpatialFit:
     fields: FieldPosterior
 
     @classmethod
-    def build(cls, plain: MarginalFit, bands: NoiseBands) -> "SpatialFit":
+    def build(cls, plain: MarginalFit) -> "SpatialFit":
         """Fit the maps, taking each feature's noise variance from the non-spatial fit."""
-        system, statistics, structure = plain.system, plain.statistics, bands.structure
+        system, statistics, bands = plain.system, plain.statistics, plain.statistics.bands
+        if bands is None:
+            raise ValueError("These statistics were summarised without spatial=. Summarise again.")
+        structure = bands.structure
         check_order(structure, statistics.feature_names)
         (live,) = np.nonzero(plain.solution.noise > 0)
         if len(live) < 2:
@@ -80,7 +83,10 @@ class SpatialFit:
         return cls(structure, system, plain.dims | dict.fromkeys(SAMPLED, ("term",)), live, fields)
 
     def refit(self, statistics: CellStatistics) -> "SpatialFit":
-        """The maps from other statistics on the same grid, with the strengths unchanged."""
+        """The maps from other statistics on the same grid, with the strengths unchanged.
+
+        They are solved to about three digits, which is enough to score left-out examples.
+        """
         system = replace(self.system, statistics=statistics)
         rows, maps, counts, _ = observations(system, self.live)
         fields = self.fields.given(maps, counts, _observed_terms(system, rows))
@@ -219,23 +225,48 @@ class SpatialFit:
             name
         ]
 
+    def grid_sums(self, new_domains: list[Label]) -> tuple[Array, Array]:
+        """The cells of the fitted and then the new domains, as sums of effects.
+
+        Returns weights on the fitted effects, and how many unseen effects of each term are added.
+        """
+        if not new_domains:
+            return self.cell_sums, np.zeros((len(self.cell_sums), len(self.terms)))
+        design = self.system.with_empty(new_domains).design
+        wider = {term.name: term.design for term in grid_terms(design, self.basis.names)}
+        parts = [
+            np.hsplit(wider[term.name][: len(design.levels)], [term.design.shape[1]])
+            for term in self.terms
+        ]
+        known, unseen = zip(*parts, strict=True)
+        return np.hstack(known), np.column_stack([part.sum(axis=1) for part in unseen])
+
+    def class_scores(
+        self,
+        examples: tuple[Array, Array, Array],
+        predictive: Predictive,
+        new_domains: list[Label],
+        units: Array,
+    ) -> Array:
+        """Log densities (n_examples, n_conditions) that allow for the noise's correlation."""
+        return class_scores(self, examples, predictive, new_domains, units)
+
+    def scores_without(
+        self, statistics: CellStatistics, examples: tuple[Array, Array, Array]
+    ) -> Array:
+        """`class_scores` of examples, by a refit to ``statistics`` that lack them."""
+        fit = self.refit(statistics)
+        return fit.class_scores(examples, fit.predictive([]), [], np.ones(len(statistics.domains)))
+
     def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:
         """The predictive distribution of the fitted domains, followed by the new ones.
 
         A cell's posterior variance enters as its mean over the features, in noise variances.
         """
-        fields, spectra = self.fields, self.fields.spectra
-        system = self.system.with_empty(new_domains) if new_domains else self.system
-        n_cells = len(system.design.levels)
-        wider = {term.name: term.design for term in grid_terms(system.design, self.basis.names)}
-        priors = spectra.shares @ spectra(spectra.eigenvalues)[0]
-        known, unseen = [], np.zeros(n_cells)
-        for term, prior in zip(self.terms, priors, strict=True):
-            old, new = np.hsplit(wider[term.name][:n_cells], [term.design.shape[1]])
-            known.append(old)
-            unseen += prior * new.sum(axis=1)
-        sums, sigma = np.hstack(known), self.sigma
-        variance = unseen + np.einsum("ce,ce->c", sums @ fields.mean_covariance, sums)
+        system, fields, spectra, sigma = self.system, self.fields, self.fields.spectra, self.sigma
+        sums, unseen = self.grid_sums(new_domains)
+        variance = unseen @ (spectra.shares @ spectra(spectra.eigenvalues)[0])
+        variance += np.vecdot(sums @ fields.mean_covariance, sums)
         spread = 1 + np.maximum(variance, 0) * (fields.scale[0] / sigma[0]) ** 2
         shape = (-1, system.design.n_conditions, len(self.structure))
         slopes = self.fixed_sums[system.design.n_conditions :] @ fields.effects
@@ -258,7 +289,7 @@ class SpatialFit:
         """The posterior of some features, given the data at all of them."""
         from bayes_fmri.models.spatial.sampling import SpatialPosterior
 
-        return SpatialPosterior(self, features, Axes(axes.coords | self.coords))
+        return SpatialPosterior(self, features, axes)
 
 
 def _observed_terms(system: System, rows: Array) -> list[Term]:

@@ -60,6 +60,11 @@ class NoiseBands:
 
     def plus(self, other: "NoiseBands", gaps: Array) -> "NoiseBands":
         """Both batches together; ``gaps`` holds the scaled difference in each shared cell's mean."""
+        if not _same(self.structure, other.structure):
+            raise ValueError(
+                "These examples cannot be combined: their graphs or parcels differ. Parcels from "
+                "clustering must be learnt once, with Parcels.learn, before batches are summarised."
+            )
         return self._with(other)._with(self.of_maps(self.structure, gaps))
 
     def relative_power(self, scale: Array) -> tuple[Array, float]:
@@ -110,6 +115,13 @@ def bands(eigenvalues: Array, bound: float, count: int) -> Array:
     position, degree = np.maximum(eigenvalues, 0) / bound, count - 1
     index = np.arange(count)[:, None]
     return np.asarray(comb(degree, index) * position**index * (1 - position) ** (degree - index))
+
+
+def _same(first: Graph | Parcels, second: Graph | Parcels) -> bool:
+    if isinstance(first, Graph) and isinstance(second, Graph):
+        return not (first.adjacency != second.adjacency).nnz
+    both_parcels = isinstance(first, Parcels) and isinstance(second, Parcels)
+    return both_parcels and np.array_equal(first.codes, second.codes)
 
 
 def _band_squares(structure: Graph | Parcels, maps: Array) -> Array:

@@ -115,11 +115,17 @@ class FieldPosterior:
         return np.asarray(self.scale * np.sqrt(np.maximum(variances, 0)))[group.ravel()]
 
     def given(self, means: Array, counts: Array, terms: list[Term]) -> "FieldPosterior":
-        """The posterior from other cells, with the strengths unchanged."""
+        """The posterior from other cells, in single precision, with the strengths unchanged."""
         rotation, strata = rotate([term.design for term in terms], counts)
-        rotated = rotation @ means / self.scale
-        effects = posterior_means(self.basis, strata, self.spectra, rotated) * self.scale
-        return replace(self, strata=strata, rotated=rotated, effects=effects)
+        # The first term is what all cells share, and may be a baseline too large for few digits.
+        shared = self.effects[0]
+        rotated = rotation @ (means - terms[0].design * shared) / self.scale
+        effects = posterior_means(self.basis, strata, self.spectra, rotated.astype(np.float32))
+        effects *= self.scale
+        effects[0] += shared
+        posterior = replace(self, strata=strata, rotated=rotated, effects=effects)
+        vars(posterior)["basis"] = self.basis
+        return posterior
 
     def alone(self, features: Array) -> "FieldPosterior":
         """The priors and the noise on the graph of ``features``. Its data are left as they are."""
