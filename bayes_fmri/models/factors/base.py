@@ -42,7 +42,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         *,
         effects: str | None = None,
         max_iter: int = 500,
-        tol: float = 5e-4,
+        tol: float = 2e-5,
         n_jobs: int | None = None,
     ) -> None:
         self.max_factors = max_factors
@@ -80,10 +80,19 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             return self.fit(X, y, domains, stimuli)
         started = time.perf_counter()
         examples, positions = self._read(X, y, domains, stimuli)
+        digests = examples.digests()
+        repeated = [label for label, digest in digests.items() if digest in self.batches_]
+        if repeated:
+            message = f"These rows of {domain_names(repeated)} are already in the model"
+            if len(repeated) < len(digests):
+                raise ValueError(f"{message}. Pass only the new domains or rows.")
+            warnings.warn(f"{message}, which is left as it was.", stacklevel=2)
+            return self
         self.model_ = update_model(self.model_, examples, positions, self._settings())
         new = [label for label, at in zip(examples.labels, positions, strict=True) if at < 0]
         self.domains_: list[Label] = self.domains_ + new
         self.columns_: dict[Label, Any] = self.columns_ | examples.columns
+        self.batches_: list[str] = [*self.batches_, *digests.values()]
         self.summary_: Summary | None = None
         return self._finish(started, new)
 
@@ -274,6 +283,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         self.own_voxels_ = examples.keys is not None
         self.effects_, self.domains_ = examples.effects, examples.labels
         self.columns_, self.summary_ = examples.columns, None
+        self.batches_ = [*examples.digests().values()]
         voxels = self._layout().voxels
         if sum(map(len, voxels)) <= _SUMMARY_VOXELS:
             positions = np.arange(len(self.domains_))
@@ -296,6 +306,11 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
                 stacklevel=4,
             )
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -346,7 +361,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             each, voxels = readouts[domain.space]
             return finish([model.believe(rows, domain, one, voxels) for one in each], domain)
 
-        return examples.like_input([by_domain(t.rows, t.domain, infer) for t in examples.tables])
+        return examples.like_input([by_domain(table, infer) for table in examples.tables])
 
     def _predict(
         self,

@@ -5,7 +5,7 @@ These predictions correct it. Each fold subtracts its rows from the statistics a
 closed-form updates; the other rows' factor values and the priors stay as fitted.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,38 +14,66 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
-from bayes_fmri.models.factors.problem import Problem, split_by, summing_matrix
-from bayes_fmri.models.factors.readout import Belief, Readout, factor_covariance, shrink_means
+from bayes_fmri.models.factors.problem import Block, Problem, some_voxels, split_by, summing_matrix
+from bayes_fmri.models.factors.readout import (
+    Belief,
+    DomainReadout,
+    OwnEffect,
+    Readout,
+    factor_covariance,
+    shrink_means,
+)
 
 _FOLDS = 5
+# Rows of this many domains are enough to calibrate them all.
+_MOST_DOMAINS = 50
+# Standard errors by which neighbouring rows must resemble each other for their order to count.
+_NEIGHBOUR_Z = 3.5
 
 
 @dataclass
 class LeftOut:
-    """A block's left-out ``rows``, and the target's ``evidence`` for each."""
+    """Left-out ``rows`` of one domain, and their ``evidence``, (n_departures, n_rows, ...)."""
 
     rows: Array
     evidence: Array
 
 
-def folds_within_domains(domain: Array, codes: Array, by_class: bool) -> Array:
-    """Cut each domain's labelled rows, class by class, into stretches; -1 is never left out.
+def folds_within_domains(block: Block, codes: Array, runs: Array | None, by_class: bool) -> Array:
+    """Deal each domain's labelled rows into folds, class by class; -1 is never left out.
 
-    Stretches keep neighbouring trials, whose noise is alike, on the same side.
+    Trials of one run share their noise, and should leave together. Without ``runs``, stretches of
+    rows stand in for them if neighbours are alike; otherwise the order of the rows plays no part.
     """
-    labelled = ~np.isnan(codes[:, 0])
-    kind = np.unique(codes[labelled], axis=0, return_inverse=True)[1] * by_class
-    cells = pd.Series(kind).groupby([domain[labelled], kind])
-    size = cells.transform("size").to_numpy()
-    stretch = cells.cumcount().to_numpy() * np.minimum(size, _FOLDS) // size
-    folds = np.full(len(domain), -1)
-    folds[labelled] = np.where(size > (1 if by_class else 3), stretch, -1)
+    folds = np.full(len(codes), -1)
+    rows = np.flatnonzero(~np.isnan(codes[:, 0]) & _among_calibrated(block.domain))
+    if not len(rows):
+        return folds
+    kind = np.unique(codes[rows] @ np.cos(np.arange(codes.shape[1])), return_inverse=True)[1]
+    cell = np.unique(block.domain[rows] * len(rows) + kind * by_class, return_inverse=True)[1]
+    counts = np.bincount(cell)
+    size, some = counts[cell], some_voxels(block.data)[rows]
+    residual = some - (summing_matrix(cell, len(counts)) @ some / counts[:, None])[cell]
+    products = np.einsum("iv,iv->i", residual[1:], residual[:-1])
+    alike = products.sum() > _NEIGHBOUR_Z * np.linalg.norm(products)
+    order = np.lexsort((rows if alike else some.sum(axis=1), cell))
+    rank = np.argsort(order) - (np.cumsum(counts) - counts)[cell]
+    dealt = rank * np.minimum(size, _FOLDS) // size if alike else rank % _FOLDS
+    if runs is not None:
+        run = pd.factorize(runs[rows], sort=True)[0] % _FOLDS
+        dealt = np.where(pd.Series(run).groupby(cell).transform("nunique") > 1, run, dealt)
+    folds[rows] = np.where(size > (1 if by_class else 3), dealt, -1)
     return folds
 
 
 def folds_of_domains(domain: Array) -> Array:
     """Deal whole domains into folds."""
-    return np.asarray(domain % _FOLDS)
+    step = -(-(domain.max() + 1) // _MOST_DOMAINS)
+    return np.where(_among_calibrated(domain), domain // step % _FOLDS, -1)
+
+
+def _among_calibrated(domain: Array) -> Array:
+    return np.asarray(domain % -(-(domain.max() + 1) // _MOST_DOMAINS) == 0)
 
 
 class Refits:
@@ -78,6 +106,7 @@ class Refits:
         self.scores, self.patterns = state.scores, problem.pattern[self.block.units]
         self.values = row_scores(problem, b, state.scores)
         self.labelled = problem.observed[self.patterns, 0]
+        self.domain_rows = split_by(self.block.domain)
 
     def moment(self, rows: Array | bool = True) -> tuple[Array, float]:
         """Sum the factors' second moments over the labelled ones of ``rows``, and count those."""
@@ -85,15 +114,27 @@ class Refits:
         own = self.values[used].T @ self.values[used] + self.scores.spread(self.patterns[used])
         return own + self.borrowed[0], float(used.sum()) + self.borrowed[1]
 
-    def left_out(self, folds: Array, evidence: Callable[[Belief], Array]) -> list[LeftOut]:
-        """Predict each fold's rows from the others."""
-        return [
-            LeftOut(rows, evidence(belief))
-            for fold in np.unique(folds[folds >= 0])
-            for rows, belief in self._without(folds == fold)
-        ]
+    def left_out(
+        self,
+        folds: Array,
+        codes: Array,
+        evidence: Callable[[Belief], Array],
+        departures: Sequence[float] = (0.0,),
+    ) -> list[LeftOut]:
+        """Predict each fold's rows from the others, under each of ``departures``."""
+        found = []
+        for fold in np.unique(folds[folds >= 0]):
+            own_codes = (
+                np.where((folds == fold)[:, None], np.nan, codes) if any(departures) else None
+            )
+            for rows, readout, projection, code_mean in self._without(folds == fold, own_codes):
+                beliefs = (readout.believe(projection, code_mean, each) for each in departures)
+                found.append(LeftOut(rows, np.array([evidence(belief) for belief in beliefs])))
+        return found
 
-    def _without(self, out: Array) -> Iterator[tuple[Array, Belief]]:
+    def _without(
+        self, out: Array, codes: Array | None
+    ) -> Iterator[tuple[Array, DomainReadout, Array, Array]]:
         block, full = self.block, self.statistics
         rows = np.flatnonzero(out)
         domain, data = block.domain[rows], block.data[rows]
@@ -122,24 +163,20 @@ class Refits:
         loadings = self.loadings
         for _ in range(2):
             loadings, _ = update_loadings(loadings, statistics, len(full.square), rounds=0)
-        readout = Readout.expected(loadings, factor_covariance(*self.moment(~out), self.n_targets))
+        covariance = factor_covariance(*self.moment(~out), self.n_targets)
+        readout = Readout.expected(loadings, covariance, self.n_targets)
 
-        own_means = self.means @ readout.filters.T
-        trained = np.hstack(
-            [
-                own_means - data_shift @ readout.filters.T,
-                (self.centres - value_shift)[:, : self.n_targets],
-            ]
-        )
-        anchors, code_means = np.hsplit(
-            shrink_means(trained, counts, self.between)[0], [len(full.square)]
-        )
-        projection = data @ readout.filters.T.astype(data.dtype) + (own_means - anchors)[domain]
+        means = shrink_means(self.means - data_shift, counts, self.between)[0]
+        code_means = (self.centres - value_shift)[:, : self.n_targets]
+        code_means = shrink_means(code_means, counts, self.between)[0]
         usual = usual_switches(self.switches[counts > 0])
         for d, at in enumerate(split_by(domain)):
             if len(at):
-                switches = self.switches[d] if counts[d] else usual
-                yield rows[at], readout.believe(projection[at], code_means[d], switches)
+                mine = self.domain_rows[d]
+                own = None if codes is None else OwnEffect.of(codes[mine], block.data[mine])
+                view = DomainReadout(readout, self.switches[d] if counts[d] else usual, own)
+                projection = view.project(data[at] + (self.means[d] - means[d]))
+                yield rows[at], view, projection, code_means[d]
 
 
 def usual_switches(switches: Array) -> Array:

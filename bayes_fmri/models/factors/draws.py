@@ -142,7 +142,7 @@ class Layout:
     def readouts(self, s: int, posterior: Any) -> tuple[list[Readout], Array]:
         """Return a readout of space ``s`` for each draw, and the voxels that they read."""
         draws, voxels = self._draws(s, posterior)
-        return [Readout(*draw) for draw in draws], voxels
+        return [Readout(*draw, self.model.n_targets) for draw in draws], voxels
 
     def covariance(self, domain: Domain, posterior: Any) -> pd.DataFrame:
         """The covariance between ``domain``'s voxels, from the fast path or the mean over draws."""

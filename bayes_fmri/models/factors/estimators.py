@@ -31,8 +31,7 @@ class SparseFactorRegressor(RegressorMixin, SparseFactorModel):  # type: ignore[
     max_iter : int
         The most steps of coordinate ascent.
     tol : float
-        The ascent stops when a step gains less than this per row and voxel: ``tol`` times the sum
-        of their numbers, in nats.
+        The ascent stops when a step gains less than this many nats per value of ``X``.
     n_jobs : int, optional
         Threads; every core by default.
 
@@ -102,10 +101,8 @@ class SparseFactorRegressor(RegressorMixin, SparseFactorModel):  # type: ignore[
         target = self.model_.target
         assert isinstance(target, Numbers)
         mean = domain.level + calibration.gain * evidence[..., 0].mean(axis=0)
-        variance = np.full(len(mean), domain.variance)
-        if len(evidence) > 1:
-            within, across = evidence[..., 1].mean(axis=0), evidence[..., 0].var(axis=0)
-            variance = max(calibration.inflation, 1) * within + across
+        within, across = evidence[..., 1].mean(axis=0), evidence[..., 0].var(axis=0)
+        variance = domain.inflation * (within + across)
         return np.column_stack([target.centre + target.sd * mean, target.sd * np.sqrt(variance)])
 
     def _learn_target(self, values: Array, domain: Array, classes: Any) -> Numbers:
@@ -137,7 +134,7 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorModel):  # type: ignor
         effects: str | None = None,
         priors: Any = None,
         max_iter: int = 500,
-        tol: float = 5e-4,
+        tol: float = 2e-5,
         n_jobs: int | None = None,
     ) -> None:
         super().__init__(max_factors, effects=effects, max_iter=max_iter, tol=tol, n_jobs=n_jobs)

@@ -26,15 +26,20 @@ from bayes_fmri.models.factors.model import (
     Space,
     population,
 )
-from bayes_fmri.models.factors.pooling import adopt_prior, pool_priors
-from bayes_fmri.models.factors.problem import Block, Problem, make_block, split_by
-from bayes_fmri.models.factors.solver import Ascent, Settings, solve, threads_for
+from bayes_fmri.models.factors.pooling import pool_priors
+from bayes_fmri.models.factors.problem import Block, Problem, make_block, some_voxels, split_by
+from bayes_fmri.models.factors.readout import OwnEffect
+from bayes_fmri.models.factors.solver import Ascent, Settings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Classes, Numbers, excess_variance
 
 # A domain whose spread is this many times the typical one, or less than its inverse, is rescaled.
 _OTHER_UNITS = 3.0
 # Left-out rows that the pooled error is worth, beside a domain's own.
 _POOLED_ROWS = 20
+# How far a domain's target loadings may depart from common ones, in their sampling variances, and
+# the nats of left-out log loss that any departure has to save.
+_DEPARTURES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 30])
+_DEPARTURE_COST = 3.0
 
 
 @dataclass
@@ -47,12 +52,14 @@ class Part:
     scales, levels : ndarray, (n_domains,)
     codes : ndarray, (n_rows, n_targets)
         Less their domain's level; NaN for rows without a target.
+    runs : ndarray, (n_rows,), or None
     """
 
     block: Block
     scales: Array
     levels: Array
     codes: Array
+    runs: Array | None
 
 
 def fit_model(
@@ -72,10 +79,12 @@ def fit_model(
     with threads_for([block for problem in problems for block in problem.blocks], settings) as jobs:
         outer, inner = (jobs, 1) if len(problems) > 1 else (1, jobs)
         settings = replace(settings, n_jobs=inner)
-        runs = map_threads(lambda each: solve(each, settings), problems, outer)
-        model.target_prior = pool_priors([run.state for run in runs], model.n_targets)
-        if len(parts) > 1:
-            map_threads(lambda run: resume(model, run), runs, outer)
+        starts = map_threads(lambda problem: scout(problem, settings), problems, outer)
+        model.target_prior = pool_priors([each[0] for each in starts], model.n_targets)
+        common = model.target_prior if len(parts) > 1 else None
+        runs = map_threads(
+            lambda p: solve(problems[p], starts[p], common, settings), range(len(problems)), outer
+        )
         order = np.argsort(np.concatenate(members))
         refits = [
             each
@@ -87,7 +96,7 @@ def fit_model(
         left_out = map_threads(
             lambda t: left_out_within(model, refits[t], parts[t]), range(len(parts)), jobs
         )
-    model.known = _calibrate(model, left_out, [part.codes for part in parts])
+    model.known = _calibrate(model, left_out, [p.codes for p in parts], _departures(parts[0]))
     for space, (part, each, found) in enumerate(zip(parts, refits, left_out, strict=True)):
         model.domains += make_domains(model, space, part, each, found)
     model.unseen = _calibrate_unseen(model, refits[0], parts[0])
@@ -110,7 +119,7 @@ def prepare(
     require_memory(6.0 * size, "The standardised copy of X", "Fit fewer voxels or subjects.")
 
     def one(t: int) -> Part:
-        table = examples.tables[t]
+        table = examples.tables[t].filled()
         domain = table.domain - table.domain.min()
         scales = domain_scales(table.rows, domain)
         block = make_block(table.rows, domain, ties.units[t], scales)
@@ -124,7 +133,7 @@ def prepare(
         counts = np.bincount(domain, labelled)
         between = target.between if isinstance(target, Numbers) else 0.0
         levels = np.bincount(domain, np.nan_to_num(codes[:, 0])) * between / (1 + counts * between)
-        return Part(block, scales, levels, codes - levels[domain, None])
+        return Part(block, scales, levels, codes - levels[domain, None], table.runs)
 
     return map_threads(one, tables, settings.n_jobs if size > 1e6 else 1)
 
@@ -135,14 +144,9 @@ def levelled_codes(target: Classes | Numbers, table: Table, levels: Array | floa
     return np.asarray(target.encode(y) - np.reshape(levels, (-1, 1)))
 
 
-def some_voxels(values: Array) -> Array:
-    """Keep a few hundred evenly spaced voxels of ``values``, (..., n_features)."""
-    return values[..., :: -(-values.shape[-1] // 300)].astype(float)
-
-
 def unit_scale(spread: Array, typical: Array) -> float:
     """What to divide a domain by, given its ``spread`` and the ``typical`` one, voxel by voxel."""
-    usable = typical > 0
+    usable = (typical > 0) & np.isfinite(spread)
     ratio = float(np.sqrt(np.mean((spread[usable] / typical[usable]) ** 2))) if usable.any() else 1
     return ratio if ratio > 0 and abs(np.log(ratio)) > np.log(_OTHER_UNITS) else 1.0
 
@@ -175,13 +179,6 @@ def make_problem(
         replace(parts[t].block, units=used.searchsorted(parts[t].block.units)) for t in tables
     ]
     return Problem(blocks, known[used], [deviations[t] for t in tables])
-
-
-def resume(model: FactorModel, run: Ascent) -> None:
-    """Go on from where ``run`` stands, under the prior that the domains share."""
-    assert model.target_prior is not None
-    run.restart(adopt_prior(run.state, model.target_prior))
-    run.finish()
 
 
 def arrange(model: FactorModel, run: Ascent, alone: bool) -> tuple[State, Array]:
@@ -264,61 +261,80 @@ def add_space(
     return refits
 
 
+def _departures(part: Part) -> Array:
+    """The values of ``Calibration.departure`` to try."""
+    return _DEPARTURES[: None if len(part.scales) > 1 else 1] / part.block.counts.mean()
+
+
 def left_out_within(model: FactorModel, refits: Refits, part: Part) -> list[LeftOut]:
     """Predict a table's labelled rows from the other rows of their domains."""
-    folds = folds_within_domains(part.block.domain, part.codes, isinstance(model.target, Classes))
-    return refits.left_out(folds, model.target.evidence)
+    by_class = isinstance(model.target, Classes)
+    folds = folds_within_domains(part.block, part.codes, part.runs, by_class)
+    return refits.left_out(folds, part.codes, model.target.evidence, _departures(part).tolist())
 
 
-def _calibrate(model: FactorModel, found: list[list[LeftOut]], codes: list[Array]) -> Calibration:
-    pairs = [
-        (e.evidence, own[e.rows]) for each, own in zip(found, codes, strict=True) for e in each
-    ]
-    if not pairs:
+def _calibrate(
+    model: FactorModel, found: list[list[LeftOut]], codes: list[Array], departures: Array
+) -> Calibration:
+    """Choose the departure and the gain, and leave only that departure's evidence in ``found``."""
+    pairs = [(e, own[e.rows]) for each, own in zip(found, codes, strict=True) for e in each]
+    truth = np.vstack([codes[0][:0], *(own for _, own in pairs)])
+    labelled = ~np.isnan(truth[:, 0])
+    if not labelled.any():
         return Calibration()
-    evidence, truth = map(np.vstack, zip(*pairs, strict=True))
-    evidence, truth = evidence[~np.isnan(truth[:, 0])], truth[~np.isnan(truth[:, 0])]
-    gain = model.target.gain(evidence, truth)
-    if isinstance(model.target, Classes) or not len(truth):
-        return Calibration(gain, count=len(truth))
-    error = np.mean((truth[:, 0] - gain * evidence[:, 0]) ** 2)
-    return Calibration(gain, float(error / evidence[:, 1].mean()), float(error), len(truth))
+    truth = truth[labelled]
+    evidence = np.concatenate([each.evidence for each, _ in pairs], axis=1)[:, labelled]
+    gains, losses = np.transpose([model.target.gain(each, truth) for each in evidence])
+    best = int(np.argmin(losses + _DEPARTURE_COST * (departures > 0)))
+    for each, _ in pairs:
+        each.evidence = each.evidence[[best]]
+    inflation = 1.0
+    if isinstance(model.target, Numbers):
+        inflation = float(np.mean(_error_ratios(evidence[best], truth, gains[best])))
+    return Calibration(float(gains[best]), inflation, float(departures[best]), len(truth))
+
+
+def _error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
+    return np.asarray((codes[:, 0] - gain * evidence[:, 0]) ** 2 / evidence[:, 1])
 
 
 def _calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Calibration:
     domain = part.block.domain
     if len(part.scales) == 1:
         return model.known
-    found = refits.left_out(folds_of_domains(domain), model.target.evidence)
-    return _calibrate(model, [found], [part.codes + part.levels[domain, None]])
+    found = refits.left_out(folds_of_domains(domain), part.codes, model.target.evidence)
+    return _calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))
 
 
 def make_domains(
     model: FactorModel, space: int, part: Part, refits: Refits, found: list[LeftOut]
 ) -> list[Domain]:
     """Record a table's domains, with their own left-out error shrunk towards the pooled one."""
-    block = part.block
-    labelled = np.bincount(block.domain, ~np.isnan(part.codes[:, 0])).astype(int)
-    squares, counts = np.zeros((2, len(block.counts)))
-    for each in found:
-        errors = part.codes[each.rows, 0] - model.known.gain * each.evidence[:, 0]
-        squares[block.domain[each.rows[0]]] += errors @ errors
-        counts[block.domain[each.rows[0]]] += len(errors)
-    readout, domains = model.readout(space), []
-    for d, switches in enumerate(refits.switches):
-        domain = Domain(
-            space,
-            switches,
-            float(part.scales[d]),
-            int(block.counts[d]),
-            refits.means[d],
-            refits.centres[d],
-            float(part.levels[d]),
-            int(labelled[d]),
+    block, known = part.block, model.known
+    counts = np.full(len(block.counts), _POOLED_ROWS)
+    ratios = counts * known.inflation
+    for each in found if isinstance(model.target, Numbers) else []:
+        d = block.domain[each.rows[0]]
+        ratios[d] += _error_ratios(each.evidence[0], part.codes[each.rows], known.gain).sum()
+        counts[d] += len(each.rows)
+    domains = []
+    for d, rows in enumerate(refits.domain_rows):
+        codes, own = part.codes[rows] + part.levels[d], None
+        if known.departure:
+            shift = refits.means[d] - model.spaces[space].population[: -model.n_targets]
+            own = OwnEffect.of(codes, block.data[rows], shift)
+        domains.append(
+            Domain(
+                space,
+                refits.switches[d],
+                float(part.scales[d]),
+                len(rows),
+                refits.means[d],
+                refits.centres[d],
+                float(part.levels[d]),
+                int(np.sum(~np.isnan(codes[:, 0]))),
+                float(ratios[d] / counts[d]),
+                own,
+            )
         )
-        if isinstance(model.target, Numbers):
-            belief = readout.believe(np.zeros((1, len(switches))), np.zeros(1), switches)
-            expected = model.known.inflation * belief.covariance[0, 0]
-            domain.variance = (squares[d] + _POOLED_ROWS * expected) / (counts[d] + _POOLED_ROWS)
-        domains.append(domain)
     return domains

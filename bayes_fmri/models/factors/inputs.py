@@ -1,7 +1,8 @@
 """Reading the two forms of input: one table for all domains, or a mapping with a table each."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from bayes_fmri.data.domains import (
     check_row_order,
     domain_names,
     encode,
+    label_columns,
     read_domains,
 )
-from bayes_fmri.data.features import check_features
+from bayes_fmri.data.features import check_features, refuse_infinity
+from bayes_fmri.models.factors.problem import some_voxels, split_by
 
 
 class Columns(Estimator):
@@ -34,13 +37,37 @@ class Table:
     rows : ndarray, (n_rows, n_features)
     domain : ndarray of int, (n_rows,)
         Positions in ``Examples.labels``.
-    y, stimuli : ndarray, (n_rows,), or None
+    y, stimuli, runs : ndarray, (n_rows,), or None
+    has_gaps : bool
+        Whether some values are NaN.
     """
 
     rows: Array
     domain: Array
     y: Array | None
     stimuli: Array | None
+    runs: Array | None
+    has_gaps: bool
+
+    def take(self, at: Array) -> "Table":
+        """Keep the rows ``at``."""
+        labels = (None if each is None else each[at] for each in (self.y, self.stimuli, self.runs))
+        y, stimuli, runs = labels
+        return Table(self.rows[at], self.domain[at], y, stimuli, runs, self.has_gaps)
+
+    def by_domain(self) -> dict[int, Array]:
+        """Each domain's row numbers."""
+        return {d: at for d, at in enumerate(split_by(self.domain)) if len(at)}
+
+    def filled(self, fallback: Array | None = None) -> "Table":
+        """Replace NaN by the voxel's mean in the domain, or else by ``fallback`` or its mean."""
+        if not self.has_gaps:
+            return self
+        frame = pd.DataFrame(self.rows)
+        frame = frame.fillna(frame.groupby(self.domain).transform("mean"))
+        rest = frame.mean().fillna(0).to_numpy() if fallback is None else fallback
+        rows = np.where(frame.isna(), rest.astype(self.rows.dtype), frame)
+        return replace(self, rows=np.ascontiguousarray(rows), has_gaps=False)
 
 
 @dataclass
@@ -68,6 +95,16 @@ class Examples:
         """Return one result per table, in the form in which the tables came."""
         return values[0] if self.keys is None else dict(zip(self.keys, values, strict=True))
 
+    def digests(self) -> dict[Label, str]:
+        """A digest of each domain's rows, in any order, to know them if they come again."""
+        digests = {}
+        for table in self.tables:
+            sums = np.nansum(some_voxels(table.rows), axis=1)
+            for d, at in table.by_domain().items():
+                content = repr(self.labels[d]).encode() + np.sort(sums[at]).tobytes()
+                digests[self.labels[d]] = hashlib.sha256(content).hexdigest()
+        return digests
+
     def describe(self, domain: int) -> str:
         """Name a domain for a message."""
         return _describe(self.effects, self.labels[domain])
@@ -91,9 +128,10 @@ def read_examples(
                 "studies, use (study, subject) tuples as keys."
             )
         return _read_mapping(X, y, stimuli, effects, {} if reset else estimator.columns_)
-    rows, y, stimuli = _read_table(estimator, X, y, stimuli, reset)
-    found = read_domains(X, domains, len(rows), effects)
-    return Examples([Table(rows, found.codes, y, stimuli)], found.effects, found.labels, None, {})
+    table = _read_table(estimator, X, y, stimuli, reset)
+    found = read_domains(X, domains, len(table.rows), effects)
+    table = replace(table, domain=found.codes, runs=found.columns.get("run"))
+    return Examples([table], found.effects, found.labels, None, {})
 
 
 def _read_mapping(
@@ -126,28 +164,25 @@ def _read_mapping(
         if len(label) != len(effects.columns):
             raise ValueError(f"The key {key!r} must have one part for each of {effects.columns}.")
         columns[label] = known.get(label, Columns())
-        own = [None if other is None else other[key] for other in (y, stimuli)]
+        own_y, ids = (None if other is None else other[key] for other in (y, stimuli))
         try:
-            rows, own_y, ids = _read_table(columns[label], X[key], *own, reset=label not in known)
+            table = _read_table(columns[label], X[key], own_y, ids, reset=label not in known)
         except ValueError as error:
             message = str(error).replace("Columns is", "the model is")
             raise ValueError(f"For {_describe(effects, label)}: {message}") from None
-        tables.append(Table(rows, np.full(len(rows), d), own_y, ids))
+        tables.append(replace(table, domain=table.domain + d))
     return Examples(tables, effects, labels, keys, columns)
 
 
-def _read_table(
-    holder: Any, X: Any, y: Any = None, stimuli: Any = None, reset: bool = False
-) -> tuple[Array, Array | None, Array | None]:
+def _read_table(holder: Any, X: Any, y: Any, stimuli: Any, reset: bool) -> Table:
     rows = check_features(holder, X, reset=reset)
     with np.errstate(all="ignore"):
-        suspect = np.flatnonzero(~np.isfinite(rows @ np.ones(rows.shape[1], rows.dtype)))
-    if len(suspect):
-        raise ValueError(
-            f"X contains NaN or infinity, first in row {suspect[0]}, feature "
-            f"{np.isfinite(rows[suspect[0]]).argmin()}. Drop or impute those values."
-        )
-    return rows, _per_row(X, y, "y", len(rows)), _per_row(X, stimuli, "stimuli", len(rows))
+        has_gaps = not np.isfinite(rows @ np.ones(rows.shape[1], rows.dtype)).all()
+    if has_gaps:
+        refuse_infinity(rows)
+    y, stimuli = _per_row(X, y, "y", len(rows)), _per_row(X, stimuli, "stimuli", len(rows))
+    runs = label_columns(X, None, len(rows)).get("run")
+    return Table(rows, np.zeros(len(rows), int), y, stimuli, runs, has_gaps)
 
 
 def _per_row(X: Any, values: Any, name: str, n_rows: int) -> Array | None:

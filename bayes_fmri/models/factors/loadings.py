@@ -128,7 +128,8 @@ def initial_loadings(block: Block, mean: Array) -> Loadings:
     """Wrap a first guess of the loadings, (n_factors, n_voxels), with priors to match."""
     n_factors, n_voxels = mean.shape
     dof = max(block.dof, 1)
-    noise = np.maximum(1 - np.square(mean).sum(axis=0), 0.1)
+    unexplained = np.maximum(1 - np.square(mean).sum(axis=0, dtype=float), 0)
+    noise = (dof * unexplained + 2) / (max(dof - n_factors, 0) + 2)
     log_variance = 2 * np.log(block.voxels.sd)
     # Moments of the log variances give the shape, as trigamma(a) is about 1/a + 1/(2 a^2).
     excess = max(np.var(log_variance) - polygamma(1, dof / 2), 0.02)

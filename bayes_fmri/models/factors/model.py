@@ -9,14 +9,22 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.models.factors.calibration import usual_switches
+from bayes_fmri.models.factors.inputs import Table
 from bayes_fmri.models.factors.link import Link
 from bayes_fmri.models.factors.loadings import Loadings, Statistics, factor_cost
 from bayes_fmri.models.factors.pooling import TargetPrior
-from bayes_fmri.models.factors.problem import Voxels, split_by
-from bayes_fmri.models.factors.readout import Belief, Readout, factor_covariance, shrink_means
+from bayes_fmri.models.factors.problem import Voxels, distinct_rows, split_by
+from bayes_fmri.models.factors.readout import (
+    Belief,
+    DomainReadout,
+    OwnEffect,
+    Readout,
+    factor_covariance,
+    shrink_means,
+)
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
-_CHUNK_VALUES = 1_000_000
+_CHUNK_VALUES = 500_000
 
 
 @dataclass
@@ -89,8 +97,10 @@ class Domain:
     level : float
         Its mean of a continuous target, in standard units and shrunk towards zero.
     labelled : int
-    variance : float
-        Of a continuous target around its prediction, in standard units.
+    inflation : float
+        Squared error of a continuous target's predictions, over what the model expects.
+    own : OwnEffect, or None unless its target loadings depart from common ones
+        Of its rows less the population's mean row.
     """
 
     space: int
@@ -101,7 +111,8 @@ class Domain:
     centre: Array
     level: float = 0.0
     labelled: int = 0
-    variance: float = 1.0
+    inflation: float = 1.0
+    own: OwnEffect | None = None
 
 
 @dataclass
@@ -114,14 +125,14 @@ class Calibration:
         The factor on predictions of a number, or on the log likelihoods of classes.
     inflation : float
         Squared error of a number's predictions, over what the model expected.
-    variance : float
-        That squared error itself.
+    departure : float
+        See ``DomainReadout.believe``.
     count : int
     """
 
     gain: float = 1.0
     inflation: float = 1.0
-    variance: float = 1.0
+    departure: float = 0.0
     count: int = 0
 
 
@@ -176,14 +187,14 @@ class FactorModel:
         """The fast path's readout of a space."""
         own = self.spaces[space]
         covariance = factor_covariance(own.moment, own.count, self.n_targets)
-        return Readout.expected(own.loadings, covariance)
+        return Readout.expected(own.loadings, covariance, self.n_targets)
 
     def stranger(self) -> Domain:
         """A domain on the common voxels of which nothing has been seen."""
         space = self.spaces[0]
         switches = usual_switches(np.array([domain.switches for domain in self.domains]))
         mean, centre = np.zeros(len(space.voxels.sd)), np.zeros(len(switches))
-        return Domain(0, switches, 1.0, 0, mean, centre, variance=self.unseen.variance)
+        return Domain(0, switches, 1.0, 0, mean, centre, inflation=self.unseen.inflation)
 
     def anchor(self, domain: Domain) -> tuple[Array, Array]:
         """A domain's mean row and mean target code, shrunk towards the population's."""
@@ -196,18 +207,26 @@ class FactorModel:
     def believe(
         self, rows: Array, domain: Domain, readout: Readout, voxels: Array | slice = slice(None)
     ) -> Belief:
-        """Infer the factors of one domain's ``rows``, from the ``voxels`` that ``readout`` has."""
+        """Infer the factors of one domain's ``rows``, from the ``voxels`` that ``readout`` has.
+
+        The rows must all lack the same voxels, if any.
+        """
         space = self.spaces[domain.space].voxels
         mean, code_mean = self.anchor(domain)
         columns = np.flatnonzero(space.varying)[voxels]
         every = len(columns) == rows.shape[1] and isinstance(voxels, slice)
         unit = space.sd[voxels] * domain.scale
-        origin, filters = mean[voxels] * unit, (readout.filters / unit).T
-        projection = [
-            ((rows[part] if every else rows[part, columns]) - origin) @ filters
-            for part in blocks(len(rows), _CHUNK_VALUES // len(columns))
-        ]
-        return readout.believe(np.vstack(projection), code_mean, domain.switches)
+        origin, missing = mean[voxels] * unit, np.isnan(rows[0, columns])
+        own = domain.own and OwnEffect(domain.own.square, domain.own.cross[:, voxels])
+        readout = readout.without(missing) if missing.any() else readout
+        view = DomainReadout(readout, domain.switches, own)
+        projections = []
+        for part in blocks(len(rows), _CHUNK_VALUES // len(columns)):
+            standard = (rows[part] if every else rows[part, columns]) - origin
+            standard *= 1 / unit
+            standard[:, missing] = 0
+            projections.append(view.project(standard))
+        return view.believe(np.vstack(projections), code_mean, self.known.departure)
 
 
 def population(means: Array, code_means: Array, counts: Array, between: float) -> Array:
@@ -215,10 +234,12 @@ def population(means: Array, code_means: Array, counts: Array, between: float) -
     return shrink_means(np.hstack([means, code_means]), counts, between)[1]
 
 
-def by_domain(rows: Array, domain: Array, compute: Callable[[Array, int], Array]) -> Array:
-    """Apply ``compute`` to each domain's rows, and put the results in the rows' order."""
-    if (domain == domain[0]).all():
+def by_domain(table: Table, compute: Callable[[Array, int], Array]) -> Array:
+    """Apply ``compute`` to rows with the same domain and missing voxels, keeping their order."""
+    rows, domain = table.rows, table.domain
+    kind = distinct_rows(np.isnan(rows))[1] if table.has_gaps else 0
+    parts = split_by(np.unique(domain + (domain.max() + 1) * kind, return_inverse=True)[1])
+    if len(parts) == 1:
         return compute(rows, int(domain[0]))
-    parts = [at for at in split_by(domain) if len(at)]
     results = np.concatenate([compute(rows[at], int(domain[at[0]])) for at in parts])
     return results[np.argsort(np.concatenate(parts))]

@@ -11,13 +11,16 @@ from scipy.special import expit
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.ascent import State
-from bayes_fmri.models.factors.loadings import Loadings, Statistics, partial_products, spike_share
+from bayes_fmri.models.factors.loadings import (
+    Loadings,
+    Statistics,
+    partial_products,
+    spike_share,
+    update_loadings,
+)
 
 _DENSITIES = expit(np.linspace(-9, 3, 25))
 _SLABS = np.geomspace(0.25, 1e5, 45)  # In sampling variances of the best-measured block.
-# A block keeps its own prior if that is better by this much per voxel, plus a constant. Voxels'
-# noise is correlated, so a fixed number of nats would be passed by chance.
-_OWN_PER_VOXEL, _OWN_AT_LEAST = 0.05, 10.0
 
 
 @dataclass
@@ -50,23 +53,39 @@ def pool_priors(states: list[State], n_targets: int) -> TargetPrior:
     return TargetPrior(spike, slab, density)
 
 
+def own_prior_cost(n_voxels: int) -> float:
+    """What a block must gain to keep a prior of its own.
+
+    It grows with the voxels because their noise is correlated: any fixed sum is gained by chance.
+    """
+    return 10 + 0.1 * n_voxels
+
+
 def adopt_prior(state: State, common: TargetPrior) -> State:
     """Give each block of ``state`` the common prior, unless its data plainly reject it."""
-    adopted = []
-    n_targets = len(common.spike)
-    for loadings, statistics in zip(state.loadings, state.statistics, strict=True):
-        squares, scores = _standard_scores(loadings, statistics, n_targets)
-        own = loadings.prior
-        spike, slab, density, pooled = map(np.copy, (own.spike, own.slab, own.density, own.pooled))
-        for k in range(n_targets):
-            values = common.spike[k], common.slab[k : k + 1], common.density[k : k + 1]
-            loss = loadings.evidence[k] - _evidence(squares[k], scores[k], *values).item()
-            if loss < _OWN_AT_LEAST + _OWN_PER_VOXEL * scores.shape[1]:
-                spike[k], slab[k], density[k] = common.spike[k], common.slab[k], common.density[k]
-                pooled[k] = True
-        prior = replace(own, spike=spike, slab=slab, density=density, pooled=pooled)
-        adopted.append(replace(loadings, prior=prior))
-    return replace(state, loadings=adopted)
+    pairs = zip(state.loadings, state.statistics, strict=True)
+    return replace(state, loadings=[_adopt(*pair, common) for pair in pairs])
+
+
+def _adopt(loadings: Loadings, statistics: Statistics, common: TargetPrior) -> Loadings:
+    n_targets, own = len(common.spike), loadings.prior
+    shared = {
+        name: np.append(getattr(common, name), getattr(own, name)[n_targets:])
+        for name in ("spike", "slab", "density")
+    }
+    pooled = np.arange(len(own.spike)) < n_targets
+    loadings = replace(loadings, prior=replace(own, **shared))
+    # With few rows the noise and the prior trade off, so the noise settles before the verdict.
+    for _ in range(2 + 60 // (int(statistics.dof) + 5)):
+        loadings, _ = update_loadings(loadings, statistics, len(pooled), rounds=0)
+    squares, scores = _standard_scores(loadings, statistics, n_targets)
+    for k in range(n_targets):
+        best = _evidence(squares[k], scores[k], own.spike[k], _SLABS / statistics.dof, _DENSITIES)
+        if best.max() - loadings.evidence[k] > own_prior_cost(scores.shape[1]):
+            pooled[k] = False
+            for name, values in shared.items():
+                values[k] = getattr(own, name)[k]
+    return replace(loadings, prior=replace(loadings.prior, **shared, pooled=pooled))
 
 
 def _standard_scores(

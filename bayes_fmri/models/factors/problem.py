@@ -129,6 +129,11 @@ def _standardise(
             out[i, j] = (rows[i, columns[j]] - mean[columns[j]]) * gain * voxel_gain[j]
 
 
+def some_voxels(values: Array) -> Array:
+    """Keep a few hundred evenly spaced voxels of ``values``, (..., n_features)."""
+    return values[..., :: -(-values.shape[-1] // 300)].astype(float)
+
+
 def summing_matrix(groups: Array, n_groups: int) -> sparse.csr_array:
     """Return the (n_groups, n_rows) matrix that adds up the rows of each group."""
     rows = np.arange(len(groups))

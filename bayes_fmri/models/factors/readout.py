@@ -24,6 +24,34 @@ class Belief:
     prior_covariance: Array
 
 
+@dataclass
+class OwnEffect:
+    """Sums over one domain's labelled rows, which show how its target loadings depart.
+
+    With ``a = (1, codes)``, ``square`` sums ``a a^T`` and ``cross`` sums ``a x^T``.
+    """
+
+    square: Array
+    cross: Array
+
+    @classmethod
+    def of(cls, codes: Array, data: Array, shift: Array | float = 0.0) -> "OwnEffect":
+        """Sum over the rows ``data + shift``; those with NaN ``codes`` are skipped."""
+        terms = np.nan_to_num(np.column_stack([~np.isnan(codes[:, 0]), codes]))
+        cross = terms.astype(data.dtype).T @ data + terms.sum(axis=0)[:, None] * shift
+        return cls(terms.T @ terms, cross)
+
+    def plus(self, other: "OwnEffect") -> "OwnEffect":
+        """Add the sums of more rows."""
+        return OwnEffect(self.square + other.square, self.cross + other.cross)
+
+    def residual(self, effect: Array) -> tuple[Array, Array]:
+        """Return the codes' centred square, and their product with what ``effect`` leaves."""
+        mean = self.square[1:, :1] / max(self.square[0, 0], 1)
+        square = self.square[1:, 1:] - mean * self.square[:1, 1:]
+        return square, self.cross[1:] - mean * self.cross[:1] - square @ effect
+
+
 class Readout:
     """The best linear predictor of the factors from a row.
 
@@ -31,44 +59,74 @@ class Readout:
     ----------
     loadings : ndarray, (n_factors, n_voxels)
     noise : ndarray, (n_voxels,)
-        Variances.
+        Variances; infinite for a voxel that is missing.
     covariance : ndarray, (n_factors, n_factors)
         The factors' prior.
+    n_targets : int
     """
 
-    def __init__(self, loadings: Array, noise: Array, covariance: Array) -> None:
+    def __init__(self, loadings: Array, noise: Array, covariance: Array, n_targets: int) -> None:
+        self.loadings, self.noise = loadings, noise
+        self.covariance, self.n_targets = covariance, n_targets
         self.filters = loadings / noise
         self.information = self.filters @ loadings.T
-        self.covariance = covariance
-        self._precision = np.linalg.inv(covariance)
-        self._posteriors: dict[bytes, Array] = {}
+        self.precision = np.linalg.inv(covariance)
+        # Row t holds the factors' expected values per unit of target code t.
+        self.slopes = np.linalg.solve(covariance[:n_targets, :n_targets], covariance[:n_targets])
 
     @classmethod
-    def expected(cls, loadings: Loadings, covariance: Array) -> "Readout":
+    def expected(cls, loadings: Loadings, covariance: Array, n_targets: int) -> "Readout":
         """Read through the mean loadings. Their uncertainty acts on a new row as extra noise."""
-        return cls(loadings.mean, predictive_noise(loadings), covariance)
+        return cls(loadings.mean.astype(float), predictive_noise(loadings), covariance, n_targets)
 
-    def believe(self, projection: Array, code_mean: Array, switches: Array) -> Belief:
-        """Infer the factors of one domain's rows.
+    def without(self, missing: Array) -> "Readout":
+        """Ignore the ``missing`` voxels."""
+        noise = np.where(missing, np.inf, self.noise)
+        return Readout(self.loadings, noise, self.covariance, self.n_targets)
+
+
+class DomainReadout:
+    """A readout with one domain's ``switches`` and, if given, its ``own`` target loadings."""
+
+    def __init__(self, readout: Readout, switches: Array, own: OwnEffect | None) -> None:
+        self.readout, self.switches = readout, switches
+        self.square, departure = np.zeros((0, 0)), np.zeros((0, len(readout.noise)))
+        if own is not None:
+            self.square, departure = own.residual(readout.slopes * switches @ readout.loadings)
+        self.filters = departure / readout.noise
+        overlap = departure @ readout.filters.T
+        self.information = np.vstack(
+            [
+                np.hstack([readout.information, overlap.T]),
+                np.hstack([overlap, self.filters @ departure.T]),
+            ]
+        )
+
+    def project(self, rows: Array) -> Array:
+        """Filter ``rows``, which are standardised and less the domain's mean row."""
+        return np.hstack([rows @ self.readout.filters.T, rows @ self.filters.T])
+
+    def believe(self, projection: Array, code_mean: Array, departure: float) -> Belief:
+        """Infer the factors of some rows.
 
         Parameters
         ----------
-        projection : ndarray, (n_rows, n_factors)
-            ``filters`` applied to the rows less the domain's mean row.
+        projection : ndarray
+            From ``project``.
         code_mean : ndarray, (n_targets,)
-            The mean target code of the rows behind that mean.
-        switches : ndarray of bool, (n_factors,)
+            The mean target code of the rows behind the domain's mean row.
+        departure : float
+            Prior variance of the domain's own target loadings around the common ones, relative to
+            the variance of a row.
         """
-        key = switches.tobytes()
-        if key not in self._posteriors:
-            information = self.information * np.outer(switches, switches)
-            self._posteriors[key] = np.linalg.inv(self._precision + information)
-        target = slice(len(code_mean))
-        centre = self.covariance[:, target] @ np.linalg.solve(
-            self.covariance[target, target], code_mean
-        )
-        linear = (projection + self.information @ (centre * switches)) * switches
-        return Belief(linear @ self._posteriors[key], self._posteriors[key], self.covariance)
+        n_factors, n_own = len(self.switches), len(self.square)
+        mixing = np.eye(n_factors, n_factors + n_own) * self.switches[:, None]
+        shrinking = np.linalg.inv(np.eye(n_own) + departure * self.square)
+        mixing[:n_own, n_factors:] = departure * shrinking
+        information = mixing @ self.information @ mixing.T
+        linear = projection @ mixing.T + code_mean @ self.readout.slopes @ information
+        covariance = np.linalg.inv(self.readout.precision + information)
+        return Belief(linear @ covariance, covariance, self.readout.covariance)
 
 
 def predictive_noise(loadings: Loadings) -> Array:

@@ -1,6 +1,6 @@
 """Fitting one problem: race the starts, then alternate coordinate ascent with moves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,11 +12,11 @@ from bayes_fmri._runtime.kernels import thread_count
 from bayes_fmri.models.factors import moves
 from bayes_fmri.models.factors.ascent import State, ascend
 from bayes_fmri.models.factors.link import Link
+from bayes_fmri.models.factors.pooling import TargetPrior, adopt_prior, own_prior_cost
 from bayes_fmri.models.factors.problem import Block, Problem
 from bayes_fmri.models.factors.starts import starting_states
 
-# Steps that each start gets before the race is decided, and that a move gets to pay off.
-_RACE_STEPS = 4
+# Steps that a move gets to pay off.
 _TRIAL_STEPS = 3
 # Steps between tries of the moves, while the ascent is still rising.
 _STRETCH = 8
@@ -40,7 +40,9 @@ def threads_for(blocks: list[Block], settings: Settings) -> Iterator[int]:
     threads = thread_count(settings.n_jobs)
     if sum(block.data.size for block in blocks) < _THREADED_SIZE * len(blocks):
         threads = 1
-    with _libraries().limit(limits=1 if len(blocks) > 1 else threads, user_api="blas"):
+    blas = _libraries().select(user_api="blas")
+    allowed = min((library.num_threads for library in blas.lib_controllers), default=1)
+    with blas.limit(limits=1 if len(blocks) > 1 else min(threads, allowed)):
         yield threads
 
 
@@ -54,13 +56,8 @@ class Ascent:
 
     def __init__(self, problem: Problem, state: State, settings: Settings) -> None:
         self.problem, self.settings = problem, settings
-        size = problem.n_units + sum(block.data.shape[1] for block in problem.blocks)
-        self.least_gain = settings.tol * size
-        self.restart(state)
-
-    def restart(self, state: State) -> None:
-        """Begin the history again from ``state``, as when its priors have been replaced."""
-        self.state = ascend(self.problem, state, self.settings.n_jobs, rounds=8)
+        self.least_gain = settings.tol * sum(block.data.size for block in problem.blocks)
+        self.state = ascend(problem, state, settings.n_jobs, rounds=8)
         self.history = [self.state.objective]
         self.converged = False
 
@@ -80,13 +77,19 @@ class Ascent:
         while len(self.history) < self.settings.max_iter:
             settled = self.converged
             tried = kinds if settled else trying
-            trying = [k for k in tried if any(map(self.attempt, k(self.problem, self.state)))]
+            trying = [move for move in tried if self.try_move(move)]
             if settled and not trying:
                 return
             self.climb(2 if trying else _STRETCH)
         self.converged = False
 
-    def attempt(self, state: State) -> bool:
+    def try_move(self, move: Callable[[Problem, State], Iterator[State]]) -> bool:
+        """Try a move's proposals until one helps; return whether one did."""
+        if len(self.history) >= self.settings.max_iter:
+            return False
+        return any(map(self._attempt, move(self.problem, self.state)))
+
+    def _attempt(self, state: State) -> bool:
         """Take a few steps from a proposal, and keep it if it overtakes the current state."""
         for remaining in range(_TRIAL_STEPS - 1, -1, -1):
             before = state.objective
@@ -105,17 +108,40 @@ class Ascent:
         self.history.append(state.objective)
 
 
-def solve(problem: Problem, settings: Settings, link: Link | None = None) -> Ascent:
-    """Fit ``problem``. Pass the ``link`` of an earlier fit if some of its factors are given."""
+def scout(problem: Problem, settings: Settings, link: Link | None = None) -> list[State]:
+    """Return the starts, the first of them a few steps on: it shows the target's total effect.
+
+    Pass the ``link`` of an earlier fit if some of its factors are given.
+    """
+    starts = starting_states(problem, settings.max_factors, link, settings.n_jobs)
+    for _ in range(2):
+        starts[0] = ascend(problem, starts[0], settings.n_jobs, rounds=8)
+    return starts
+
+
+def solve(
+    problem: Problem, starts: list[State], common: TargetPrior | None, settings: Settings
+) -> Ascent:
+    """Race the ``starts`` of ``scout``, using them up, and finish the winner.
+
+    The first takes the ``common`` prior, and the second has to make up for going without it.
+    """
+    if common is not None:
+        starts[0] = adopt_prior(starts[0], common)
+    lead = sum(own_prior_cost(block.data.shape[1]) for block in problem.blocks)
     runs = []
-    for state in starting_states(problem, settings.max_factors, link, settings.n_jobs):
-        run = Ascent(problem, state, settings)
-        run.climb(_RACE_STEPS - 2)
+    while starts:
+        run = Ascent(problem, starts.pop(0), settings)
+        run.climb(2 * len(runs))
         for move in (moves.drop_unsupported, moves.shear):
-            any(map(run.attempt, move(problem, run.state)))
+            run.try_move(move)
         run.climb(1)
         runs.append(run)
-    best = runs[int(np.argmax([run.state.objective for run in runs]))]
-    runs.clear()
+    import os
+
+    if os.environ.get("DBG"):
+        print([round(r.state.objective) for r in runs], lead)
+    best = runs[-1] if runs[-1].state.objective > runs[0].state.objective + lead else runs[0]
+    del run, runs
     best.finish()
     return best

@@ -70,16 +70,14 @@ def summarise(
     model: FactorModel, tables: list[Table], positions: Array, voxels: list[Array]
 ) -> Summary:
     """Compress ``tables``, whose domains are at ``positions`` in the model, on ``voxels``."""
-    ties = tie_rows(tables)
+    ties, tables = tie_rows(tables), [table.filled() for table in tables]
     levels = np.array([domain.level for domain in model.domains])[positions]
     known, deviations = unit_codes(
         ties, [levelled_codes(model.target, table, levels[table.domain]) for table in tables]
     )
     gathered: dict[object, list[View]] = {}
     for table, units, deviation in zip(tables, ties.units, deviations, strict=True):
-        for d, at in enumerate(split_by(table.domain)):
-            if not len(at):
-                continue
+        for d, at in table.by_domain().items():
             domain = model.domains[positions[d]]
             space, kept = model.spaces[domain.space], voxels[domain.space]
             offset = domain.mean[kept] - domain.centre @ space.loadings.mean[:, kept]

@@ -11,8 +11,10 @@ from bayes_fmri.models.factors import fitting
 from bayes_fmri.models.factors.inputs import Examples, Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
 from bayes_fmri.models.factors.model import Domain, FactorModel
-from bayes_fmri.models.factors.problem import split_by
-from bayes_fmri.models.factors.solver import Settings, solve, threads_for
+from bayes_fmri.models.factors.pooling import TargetPrior
+from bayes_fmri.models.factors.problem import some_voxels
+from bayes_fmri.models.factors.readout import OwnEffect
+from bayes_fmri.models.factors.solver import Settings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Numbers
 
 # Rows that must show known stimuli before a new domain is tied to them.
@@ -29,16 +31,11 @@ def update_model(
         if examples.keys is not None and positions[t] < 0:
             _add_own_voxels(model, replace(examples, tables=[table]), settings)
             continue
-        for d, at in enumerate(split_by(table.domain)):
-            if not len(at):
-                continue
-            part = Table(
-                table.rows[at], table.domain[at], None if table.y is None else table.y[at], None
-            )
+        for d, at in table.by_domain().items():
             if positions[d] < 0:
-                model.domains.append(_newcomer(model, part.rows))
-            alone = examples.keys is not None or (len(model.domains) == 1)
-            _add_rows(model, positions[d], part, refit=alone)
+                model.domains.append(_newcomer(model, table.rows[at]))
+            alone = examples.keys is not None or len(model.domains) == 1
+            _add_rows(model, positions[d], table.take(at), refit=alone)
     return model
 
 
@@ -51,7 +48,7 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
     check_spelling(seen[:1], [name for name, _ in ties.keys[:1] if name not in seen], "stimulus")
     overlaps = [len(set(group.stimuli) & set(ties.keys)) for group in model.groups]
     tied = int(np.argmax(overlaps)) if max(overlaps) >= _LEAST_OVERLAP else None
-    link = None
+    link, common = None, model.target_prior
     if tied is not None:
         group = model.groups[tied]
         rows = dict(zip(group.stimuli, group.scores, strict=True))
@@ -60,10 +57,13 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
             given[unit] = rows.get(key, np.nan)
         given[:, : model.n_targets] = np.where(np.isnan(known), given[:, : model.n_targets], known)
         known, link = given, group.link
+        # Given the group's factors, the target's loadings are what those leave, as in the group.
+        prior = next(space for space in model.spaces if space.group == tied).loadings.prior
+        target = slice(model.n_targets)
+        common = TargetPrior(prior.spike[target], prior.slab[target], prior.density[target])
     problem = fitting.make_problem([part], [0], known, deviations)
     with threads_for(problem.blocks, settings):
-        run = solve(problem, settings, link)
-        fitting.resume(model, run)
+        run = solve(problem, scout(problem, settings, link), common, settings)
         if tied is None:
             (refits,) = fitting.add_group(model, run, [part], ties)
         else:
@@ -79,8 +79,8 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
 def _newcomer(model: FactorModel, rows: Array) -> Domain:
     domain, voxels = model.stranger(), model.spaces[0].voxels
     if len(rows) > 3:
-        typical = fitting.some_voxels(voxels.spread(voxels.sd))
-        domain.scale = fitting.unit_scale(fitting.some_voxels(rows).std(axis=0, ddof=1), typical)
+        typical = some_voxels(voxels.spread(voxels.sd))
+        domain.scale = fitting.unit_scale(some_voxels(rows).std(axis=0, ddof=1), typical)
     return domain
 
 
@@ -88,6 +88,7 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
     """Move a domain's means to take in new rows and, if ``refit``, update its loadings."""
     old = model.domains[position]
     space = model.spaces[old.space]
+    table = table.filled(space.voxels.spread(model.anchor(old)[0] * space.voxels.sd * old.scale))
     data = space.voxels.standardise(table.rows) / old.scale
     codes = fitting.levelled_codes(model.target, table, 0.0)
     labelled = ~np.isnan(codes[:, 0])
@@ -97,9 +98,12 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
         total = old.level * (1 + old.labelled * between) + between * np.nansum(codes)
         new.level = float(total / (1 + new.labelled * between))
         # What a stranger adds to the error falls as labelled rows pin down its offset.
-        floor = model.known.variance
-        extra = max(old.variance - floor, 0.0)
-        new.variance = old.variance - extra + extra / (1 + labelled.sum() * extra / floor)
+        floor = model.known.inflation
+        extra = max(old.inflation - floor, 0.0)
+        new.inflation = old.inflation - extra + extra / (1 + labelled.sum() * extra / floor)
+    if model.known.departure:
+        own = OwnEffect.of(codes, data, -space.population[: -model.n_targets])
+        new.own = own if old.own is None else old.own.plus(own)
     values, spread, labelled_spread = _factor_values(model, old, table.rows, codes - new.level)
     values *= old.switches
     share = len(data) / new.count
