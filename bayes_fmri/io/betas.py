@@ -37,6 +37,11 @@ class Betas:
     def __len__(self) -> int:
         return sum(int(chosen.sum()) for _, _, chosen in self.images)
 
+    @property
+    def names(self) -> list[str]:
+        """The files that are read."""
+        return [name for _, name, chosen in self.images if chosen.any()]
+
     def read(self, space: Space) -> Array:
         """The (chosen maps, features) examples."""
         return np.concatenate(

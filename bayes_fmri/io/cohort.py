@@ -3,11 +3,11 @@
 The work goes through joblib, so ``joblib.parallel_config(backend="dask")`` moves it to a cluster.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from copy import copy
 from functools import partial
-from itertools import groupby
-from typing import Any, TypeVar
+from itertools import compress, groupby
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,17 +22,21 @@ from bayes_fmri.io.runs import Run
 from bayes_fmri.io.scans import ScanFile, plan_scans
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.trials import as_frame
+from bayes_fmri.models.gnb import HierarchicalGNB
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
-
-Model = TypeVar("Model")
 
 _CALIBRATION_DOMAINS = 5
 _CALIBRATION_PARTS = 4  # Per domain.
 
 
 def fit_files(
-    model: Model, images: Any, events: Any = None, *, n_jobs: int | None = None, **options: Any
-) -> Model:
+    model: HierarchicalGNB,
+    images: Any,
+    events: Any = None,
+    *,
+    n_jobs: int | None = None,
+    **options: Any,
+) -> HierarchicalGNB:
     """Fit a model to more images than fit in memory.
 
     Each file is reduced to per-condition counts, means and sums of squares, and only those are
@@ -41,7 +45,7 @@ def fit_files(
 
     Parameters
     ----------
-    model : HierarchicalGNB, or another estimator with ``summarize`` and ``fit_statistics``
+    model : HierarchicalGNB
     images, events, n_jobs, **options
         As in `read_trials`.
 
@@ -53,9 +57,9 @@ def fit_files(
     return fit_plan(model, plan_trials(images, events, **options), n_jobs)
 
 
-def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> Any:
+def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> HierarchicalGNB:
     """`fit_files`, for files that have been planned."""
-    if not hasattr(model, "fit_statistics"):
+    if not isinstance(model, HierarchicalGNB):
         raise TypeError(
             f"{type(model).__name__} needs all trials at once. Use HierarchicalGNB, or read the "
             "trials with read_trials, where an atlas or a smaller mask saves memory."
@@ -67,24 +71,16 @@ def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> Any:
     labels = [plan.labels.iloc[rows] for rows in plan.rows]
     tasks = list(zip(plan.parts, labels, keep.tolist(), strict=True))
     reduced = map_files(partial(_reduce, model, plan.space), tasks, "Reducing images", n_jobs)
-    statistics, calibration = [], []
-    for _, results in groupby(zip(owners, labels, reduced, strict=True), lambda each: each[0]):
-        summaries, kept = [], []
-        for _, y, (summary, X) in results:
-            summaries.append(summary)
-            kept += [] if X is None else [(X, y)]
+    statistics, examples = [], []
+    for _, results in groupby(zip(owners, reduced, strict=True), lambda each: each[0]):
+        summaries, kept = zip(*(result for _, result in results), strict=True)
         statistics.append(CellStatistics.merge(summaries) if summaries[1:] else summaries[0])
-        if kept:
-            calibration.append((*map(pd.concat, zip(*kept, strict=True)), None))
-    merged = CellStatistics.merge(_drain(statistics))
-    return model.fit_statistics(merged, calibration=calibration)
-
-
-def _drain(items: list[Any]) -> Iterator[Any]:
-    """Yield the items and let go of them."""
-    items.reverse()
-    while items:
-        yield items.pop()
+        examples += [X for X in kept if X is not None]
+    merged = CellStatistics.merge(statistics)
+    del statistics
+    calibration = (pd.concat(examples), pd.concat(compress(labels, keep)))
+    del examples
+    return model.fit_statistics(merged, calibration=[calibration])
 
 
 def _calibration_parts(owners: Any) -> Any:
@@ -101,7 +97,7 @@ def _reduce(
 ) -> tuple[CellStatistics, pd.DataFrame | None]:
     part, y, keep = task
     X = as_frame(part.read(space), y.index, space)
-    return copy(model).summarize(X, y), X if keep else None
+    return model.summarize(X, y), X if keep else None
 
 
 def transform_files(

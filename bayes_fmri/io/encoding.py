@@ -42,12 +42,19 @@ class Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self._texts: dict[bytes, str] = {}
+        # Holding each value keeps its id from being used again.
+        self._seen: dict[int, tuple[int, Any]] = {}
 
     def encode(self, value: Any, where: str) -> Any:
         """A JSON-ready description. ``where`` is a path of attribute names, never of labels."""
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if id(value) in self._seen:
+            return {"kind": "same", "number": self._seen[id(value)][0]}
         kind, parts = self._take_apart(value, where)
+        if kind in ("object", "array"):  # What several attributes share is stored once.
+            parts["number"] = len(self._seen)
+            self._seen[id(value)] = (len(self._seen), value)
         return {"kind": kind} | parts
 
     def _take_apart(self, value: Any, where: str) -> tuple[str, dict[str, Any]]:
@@ -126,9 +133,12 @@ class Encoder:
         described = {"dtype": array.dtype.str, "shape": list(array.shape)}
         if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype != np.float16:
             if not array.size:
-                return described | {"items": []}
+                return described
+            # Keeping the layout keeps the order of sums, and so every bit of a prediction.
+            transposed = array.flags.f_contiguous and not array.flags.c_contiguous
             stored = array.view(np.uint8) if array.dtype == bool else array
-            return described | {"variable": self._store(np.atleast_1d(stored), where)}
+            name = self._store(np.atleast_1d(stored.T if transposed else stored), where)
+            return described | {"variable": name, "transposed": transposed}
         items = array.ravel().tolist()
         if array.dtype.kind != "U":
             items = [item if type(item) is str else self.encode(item, where) for item in items]
@@ -185,20 +195,38 @@ def _state(value: Any) -> dict[str, Any]:
     }
 
 
-def decode(description: Any, fetch: Callable[[str], Array]) -> Any:
-    """Rebuild what `Encoder.encode` described; ``fetch`` returns an array by name."""
-    if not isinstance(description, dict):
-        return description
-    kind = description["kind"]
-    if kind == "object":
-        state = {name: decode(item, fetch) for name, item in description["state"].items()}
-        return _build_object(description["class"], state)
-    if kind == "array":
-        return _build_array(description, fetch)
-    if kind in _CONTAINERS:
-        return _CONTAINERS[kind](decode(item, fetch) for item in description["items"])
-    parts = {name: decode(part, fetch) for name, part in description.items() if name != "kind"}
-    return _BUILDERS[kind](**parts)
+class Decoder:
+    """Rebuilds what an `Encoder` described; ``fetch`` returns an array by name."""
+
+    def __init__(self, fetch: Callable[[str], Array]) -> None:
+        self._fetch = fetch
+        self._built: dict[int, Any] = {}
+
+    def decode(self, description: Any) -> Any:
+        """The value that ``description`` stands for."""
+        if not isinstance(description, dict):
+            return description
+        kind = description["kind"]
+        if kind == "object":
+            state = {name: self.decode(item) for name, item in description["state"].items()}
+            self._built[description["number"]] = _build_object(description["class"], state)
+        elif kind == "array":
+            self._built[description["number"]] = self._array(description)
+        if kind in ("object", "array", "same"):
+            return self._built[description["number"]]
+        if kind in _CONTAINERS:
+            return _CONTAINERS[kind](map(self.decode, description["items"]))
+        parts = {name: self.decode(part) for name, part in description.items() if name != "kind"}
+        return _BUILDERS[kind](**parts)
+
+    def _array(self, description: dict[str, Any]) -> Array:
+        dtype, shape = np.dtype(description["dtype"]), description["shape"]
+        if "variable" in description:
+            stored = self._fetch(description["variable"]).astype(dtype, copy=False)
+            return stored.T if description["transposed"] else stored.reshape(shape)
+        text = self._fetch(description["json"]).tobytes() if "json" in description else "[]"
+        items = [item if type(item) is str else self.decode(item) for item in json.loads(text)]
+        return np.fromiter(items, dtype, len(items)).reshape(shape)
 
 
 def _build_object(name: str, state: dict[str, Any]) -> Any:
@@ -215,15 +243,6 @@ def _build_object(name: str, state: dict[str, Any]) -> Any:
             raise ValueError(f"it sets {attribute}")
         object.__setattr__(built, attribute, value)
     return built
-
-
-def _build_array(description: dict[str, Any], fetch: Callable[[str], Array]) -> Array:
-    dtype, shape = np.dtype(description["dtype"]), description["shape"]
-    if "variable" in description:
-        return fetch(description["variable"]).astype(dtype, copy=False).reshape(shape)
-    items = json.loads(fetch(description["json"]).tobytes()) if "json" in description else []
-    items = [item if type(item) is str else decode(item, fetch) for item in items]
-    return np.fromiter(items, dtype, len(items)).reshape(shape)
 
 
 def _dtype(values: Any) -> Any:

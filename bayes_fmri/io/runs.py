@@ -44,6 +44,11 @@ class Run:
     def __len__(self) -> int:
         return int(self.chosen.sum())
 
+    @property
+    def names(self) -> list[str]:
+        """The files that are read."""
+        return [self.name]
+
     def read(self, space: Space) -> Array:
         """The (chosen events, features) examples."""
         settings = space.preprocessing

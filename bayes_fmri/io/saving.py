@@ -12,7 +12,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.estimator import Estimator
-from bayes_fmri.io.encoding import Encoder, decode
+from bayes_fmri.io.encoding import Decoder, Encoder
 from bayes_fmri.io.files import FileError, PathLike, decoding
 from bayes_fmri.io.results import atomically
 
@@ -97,7 +97,7 @@ def load(path: PathLike) -> Any:
                 raise ValueError(f"{name} claims shape {variable.shape}, more than the file holds")
             return np.asarray(variable[...])
 
-        estimator = decode(json.loads(fetch(_DESCRIPTION).tobytes()), fetch)
+        estimator = Decoder(fetch).decode(json.loads(fetch(_DESCRIPTION).tobytes()))
         if not isinstance(estimator, Estimator):
             raise ValueError("it holds no estimator")
     return estimator

@@ -1,5 +1,6 @@
 """From images and their events or labels to examples by features."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
@@ -10,7 +11,7 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.io.files import map_files
-from bayes_fmri.io.plan import plan_trials
+from bayes_fmri.io.plan import Plan, plan_trials
 from bayes_fmri.io.space import Space
 
 
@@ -132,19 +133,29 @@ def read_trials(
     Trials
     """
     plan = plan_trials(images, events, mask=mask, atlas=atlas, like=like, label=label, **options)
+    return read_plan(plan, n_jobs)
+
+
+def read_plan(plan: Plan, n_jobs: int | None) -> Trials:
+    """`read_trials`, for files that have been planned."""
     shape = (len(plan.table), len(plan.space.features))
     require_memory(
         4.0 * shape[0] * shape[1],
         f"{shape[0]:,} trials of {shape[1]:,} features",
-        "bayes_fmri.io.fit_files fits a model one file at a time.",
+        "bayes_fmri.io.fit_files, or --stream on the command line, fits a file at a time.",
     )
     values = np.empty(shape, np.float32)
+    for rows, X in zip(plan.rows, map_trials(plan, n_jobs), strict=True):
+        values[rows] = X.to_numpy()
+    X = as_frame(values, plan.table.index, plan.space)
+    return Trials(X, plan.labels, plan.table, plan.space)
+
+
+def map_trials(plan: Plan, n_jobs: int | None) -> Iterator[pd.DataFrame]:
+    """Yield the examples of each part in turn."""
     examples = map_files(methodcaller("read", plan.space), plan.parts, "Reading images", n_jobs)
-    for rows, part in zip(plan.rows, examples, strict=True):
-        values[rows] = part
-    return Trials(
-        as_frame(values, plan.table.index, plan.space), plan.labels, plan.table, plan.space
-    )
+    for rows, values in zip(plan.rows, examples, strict=True):
+        yield as_frame(values, plan.table.index[rows], plan.space)
 
 
 def as_frame(values: Array, index: pd.Index, space: Space) -> pd.DataFrame:

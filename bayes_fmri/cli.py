@@ -1,0 +1,277 @@
+"""The ``bayes-fmri`` command: argument parsing only. The work is in ``bayes_fmri.jobs``."""
+
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    help="Hierarchical Bayesian decoding and transient-connectivity mining for fMRI.",
+)
+
+
+def _reading(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Reading files", show_default=False)
+
+
+Images = Annotated[
+    list[str], Argument(help="An fMRIPrep or BIDS folder, 4-D runs, or beta images.")
+]
+Output = Annotated[Path, Option("--output", "-o", help="Folder for the results.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results there.")]
+Seed = Annotated[int, Option(min=0, help="Seed of everything random.")]
+Jobs = Annotated[int | None, Option(help="Threads; by default every core.")]
+Events = Annotated[
+    list[str] | None,
+    _reading("Events files or their BIDS folder; for betas, the label table. Default: by name."),
+]
+Label = Annotated[str | None, _reading("Column of labels. Default: trial_type.")]
+Conditions = Annotated[list[str] | None, _reading("Keep this label; repeatable.", "--condition")]
+Metadata = Annotated[Path | None, _reading("Table with a row per image: subject, run, ...")]
+Select = Annotated[list[str] | None, _reading("Keep files named KEY=VALUE; repeatable.")]
+Mask = Annotated[Path | None, _reading("Mask on the images' grid.")]
+Atlas = Annotated[Path | None, _reading("Atlas to average within.")]
+AtlasLabels = Annotated[Path | None, _reading("Table of the atlas's index and name.")]
+Confounds = Annotated[list[str] | None, _reading("Confounds files, or none. Default: fMRIPrep's.")]
+Columns = Annotated[
+    list[str] | None, _reading("Name or wildcard; repeatable.", "--confound-column")
+]
+GlobalSignal = Annotated[bool | None, _reading("Regress out the global signal.", "--global-signal")]
+HighPass = Annotated[float | None, _reading("Remove drift slower than this many Hz.")]
+MaxFd = Annotated[float | None, _reading("Censor volumes that moved more than this many mm.")]
+Tr = Annotated[float | None, _reading("Seconds per volume, where the files do not say.")]
+OverrideTr = Annotated[bool, _reading("Trust --tr over the files.", "--override-tr")]
+Drop = Annotated[bool, _reading("Leave out events past the end of a run.", "--drop-unrecorded")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(version("bayes-fmri"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    os.environ["MPLBACKEND"] = "Agg"  # Figures go to files, and a compute node has no display.
+
+
+@app.command()
+def demo(output: Output = Path("demo_output")) -> None:
+    """Run a simulated study from end to end, and write its tables and figures."""
+    with _reporting({}):
+        from bayes_fmri.jobs.demo import run_demo
+
+        run_demo(output)
+
+
+@app.command()
+def decode(
+    images: Images,
+    output: Output,
+    model: Annotated[Literal["lda", "gnb"] | None, Option(help="Default: lda.")] = None,
+    effects: Annotated[str | None, Option(help="Domain types, such as study/subject.")] = None,
+    spatial: Annotated[bool, Option("--spatial", help="Share across neighbouring voxels.")] = False,
+    contrast: Annotated[
+        list[str] | None,
+        Option(help='Map this, as in "face - house"; repeatable. Default: each against the rest.'),
+    ] = None,
+    leave_out: Annotated[
+        str | None, Option(help="run, subject, study, ... or none. Default: run if there are any.")
+    ] = None,
+    folds: Annotated[int | None, Option(min=2, help="Default: one per run or subject.")] = None,
+    permutations: Annotated[int, Option(min=0, help="Reruns with shuffled labels.")] = 0,
+    stream: Annotated[
+        bool, Option("--stream", help="Fit gnb a file at a time, with no cross-validation.")
+    ] = False,
+    seed: Seed = 0,
+    n_jobs: Jobs = None,
+    overwrite: Overwrite = False,
+    events: Events = None,
+    label: Label = None,
+    conditions: Conditions = None,
+    metadata: Metadata = None,
+    select: Select = None,
+    mask: Mask = None,
+    atlas: Atlas = None,
+    atlas_labels: AtlasLabels = None,
+    estimate: Annotated[
+        Literal["window", "glm", "lss"] | None, _reading("How trials are made. Default: window.")
+    ] = None,
+    window: Annotated[
+        tuple[float, float] | None, _reading("Start and stop, in seconds after onset.")
+    ] = None,
+    hrf: Annotated[Literal["glover", "spm"] | None, _reading("For glm and lss.")] = None,
+    detrend: Annotated[bool | None, _reading("Remove a line from each run. Default: yes.")] = None,
+    standardize: Annotated[bool | None, _reading("Z-score each run. Default: yes.")] = None,
+    high_pass: HighPass = None,
+    confounds: Confounds = None,
+    confound_columns: Columns = None,
+    global_signal: GlobalSignal = None,
+    max_fd: MaxFd = None,
+    tr: Tr = None,
+    override_tr: OverrideTr = False,
+    drop_unrecorded: Drop = False,
+) -> None:
+    """Cross-validate a classifier, then save it with its posterior maps."""
+    with _reporting(locals()) as arguments:
+        from bayes_fmri.jobs.decode import run_decode
+
+        run_decode(**arguments)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="A model.nc that was fitted to images.")],
+    images: Images,
+    output: Output,
+    n_jobs: Jobs = None,
+    overwrite: Overwrite = False,
+    events: Events = None,
+    label: Label = None,
+    conditions: Conditions = None,
+    metadata: Metadata = None,
+    select: Select = None,
+    confounds: Confounds = None,
+    tr: Tr = None,
+    override_tr: OverrideTr = False,
+    drop_unrecorded: Drop = False,
+) -> None:
+    """Predict new trials, read with the saved model's mask and preprocessing."""
+    with _reporting(locals()) as arguments:
+        from bayes_fmri.jobs.decode import run_predict
+
+        run_predict(**arguments)
+
+
+@app.command()
+def mine(
+    files: Annotated[list[str], Argument(help="Region time series, images, or their folder.")],
+    output: Output,
+    window: Annotated[str, Option(help="Volumes, or seconds as in 60s.")] = "30",
+    step: Annotated[str, Option(help="Between the starts of windows, likewise.")] = "5",
+    threshold: Annotated[float, Option(help="The correlation that every pair must reach.")] = 0.7,
+    min_support: Annotated[
+        str | None, Option(help="A count of windows such as 250, or a fraction such as 0.05.")
+    ] = None,
+    max_size: Annotated[int | None, Option(help="The most regions in a group.")] = None,
+    top_k: Annotated[int | None, Option(help="Keep only this many groups.")] = None,
+    surrogates: Annotated[int, Option(min=0, help="Test groups against this many.")] = 0,
+    min_length: Annotated[
+        str | None, Option(help="Also write correlated intervals of at least this length.")
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        Option(help="Also write a row per scan: pairs, groups, intervals or static; repeatable."),
+    ] = None,
+    seed: Seed = 0,
+    n_jobs: Jobs = None,
+    overwrite: Overwrite = False,
+    participants: Annotated[Path | None, _reading("Table with a row per person.")] = None,
+    id_column: Annotated[str | None, _reading("Its column of ids.")] = None,
+    select: Select = None,
+    orientation: Annotated[
+        Literal["time-by-regions", "regions-by-time"] | None, _reading("Of tables without names.")
+    ] = None,
+    variable: Annotated[str | None, _reading("The variable of .mat files.")] = None,
+    mask: Mask = None,
+    atlas: Atlas = None,
+    atlas_labels: AtlasLabels = None,
+    detrend: Annotated[
+        bool | None, _reading("Remove a line from each region.", "--detrend")
+    ] = None,
+    high_pass: HighPass = None,
+    confounds: Confounds = None,
+    confound_columns: Columns = None,
+    global_signal: GlobalSignal = None,
+    max_fd: MaxFd = None,
+    displacement: Annotated[list[str] | None, _reading("Files of framewise displacement.")] = None,
+    tr: Annotated[
+        str | None, _reading("Seconds per volume, or the column of --participants that has them.")
+    ] = None,
+    override_tr: OverrideTr = False,
+) -> None:
+    """Find groups of regions that are correlated for a while."""
+    with _reporting(locals()) as arguments:
+        from bayes_fmri.jobs.mine import run_mine
+
+        for name in {"window", "step", "min_support", "min_length", "tr"} & set(arguments):
+            arguments[name] = _number(arguments[name])
+        run_mine(**arguments)
+
+
+def _number(text: str) -> int | float | str:
+    """A count or a fraction, or else the text, as for ``60s``."""
+    try:
+        return int(text) if text.isdigit() else float(text)
+    except ValueError:
+        return text
+
+
+def _library_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were given, in the forms that the library takes."""
+    arguments = {name: value for name, value in options.items() if value not in (None, [])}
+    # A shell expands "--events *.tsv" into one events file and further positional arguments.
+    for name, ending in {"events": "events.tsv", "confounds": r"confounds_\w+.tsv"}.items():
+        if name in arguments and "images" in arguments:
+            strays = [path for path in arguments["images"] if re.search(ending + "$", path)]
+            arguments[name] = [*arguments[name], *strays]
+            arguments["images"] = [path for path in arguments["images"] if path not in strays]
+    if len(arguments.get("events", ())) == 1:
+        arguments["events"] = arguments["events"][0]
+    if arguments.get("confounds") == ["none"]:
+        arguments["confounds"] = None
+    if "select" in arguments:
+        arguments["select"] = {}
+        for choice in options["select"]:
+            key, equals, value = choice.partition("=")
+            if not equals:
+                raise ValueError(f"--select takes KEY=VALUE, such as task=rest, not {choice!r}.")
+            arguments["select"].setdefault(key, []).append(value or None)
+    return arguments
+
+
+def _in_options(message: str, options: dict[str, Any]) -> str:
+    """Rewrite the library's advice, such as ``tr=``, as this command's options."""
+
+    def option(match: re.Match[str]) -> str:
+        if match[1] not in options:
+            return match[0]
+        value = "" if match[2] == "True" else (match[2] or "").strip("'").replace("None", "none")
+        name = match[1].replace("_", "-").replace("confound-columns", "confound-column")
+        return f"--{name} {repr(value) if ' ' in value else value}".rstrip()
+
+    message = re.sub(r"select=\{'(\w+)': \[?'([^']*)'\]?\}", r"--select \1=\2", message)
+    return re.sub(r"(?<![\w/-])(\w+)=('[^']*'|True|None|\d+(?:\.\d+)?)?", option, message)
+
+
+@contextmanager
+def _reporting(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Print progress, warnings and bad input on standard error, with no traceback."""
+    options = dict(options)
+    log, handler = logging.getLogger("bayes_fmri"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)
+            yield _library_arguments(options)
+    except (ValueError, OSError, MemoryError) as error:
+        typer.echo(f"Error: {_in_options(str(error), options)}", err=True)
+        raise typer.Exit(1) from None
+    finally:
+        log.removeHandler(handler)

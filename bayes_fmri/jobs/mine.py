@@ -1,0 +1,70 @@
+"""``bayes-fmri mine``."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bayes_fmri.io.results import write_tsv
+from bayes_fmri.io.scans import read_scans
+from bayes_fmri.jobs import figures
+from bayes_fmri.jobs.output import log, results_folder
+from bayes_fmri.mining import TransientFeatures, lamina, mine_groups
+
+
+def run_mine(
+    files: list[str],
+    output: Path,
+    *,
+    overwrite: bool,
+    window: int | str,
+    step: int | str,
+    threshold: float,
+    min_support: int | float | None = None,
+    max_size: int | None = None,
+    top_k: int | None = None,
+    min_length: int | str | None = None,
+    features: list[str] | None = None,
+    surrogates: int,
+    seed: int,
+    n_jobs: int | None = None,
+    **reading: Any,
+) -> None:
+    """Write the transient groups of some scans and, on request, intervals and features."""
+    settings = {name: value for name, value in locals().items() if name != "reading"} | reading
+    with results_folder(output, overwrite, "mine", settings) as (folder, record):
+        scans = read_scans(files, n_jobs=n_jobs, **reading)
+        record["inputs"] = scans.metadata["file"].tolist()
+        log.info("Mining %r", scans)
+        censored = [int(mask.sum()) for mask in scans.censor]
+        about = scans.metadata.assign(volumes=scans.lengths, censored=censored, tr=scans.tr)
+        write_tsv(about.rename_axis("scan"), folder / "scans.tsv")
+
+        rule: dict[str, Any] = {"window": window, "step": step, "threshold": threshold}
+        rule |= {"min_support": min_support, "max_size": max_size, "n_jobs": n_jobs}
+        test: dict[str, Any] = {"null": True, "n_surrogates": surrogates} if surrogates else {}
+        groups = mine_groups(scans, top_k=top_k, random_state=seed, **rule, **test)
+        log.info("Found %d groups", len(groups))
+        _write_groups(groups.reset_index(drop=True).rename_axis("group"), folder)
+        if min_length is not None:
+            log.info("Finding intervals")
+            write_tsv(lamina(scans, min_length, threshold, n_jobs=n_jobs), folder / "intervals.tsv")
+        if features:
+            log.info("Computing features")
+            transformer = TransientFeatures(features=features, min_length=min_length, **rule)
+            table = transformer.fit_transform(scans).reset_index(drop=True)
+            write_tsv(table.rename_axis("scan"), folder / "features.tsv")
+            transformer.save(folder / "features.nc")
+
+
+def _write_groups(groups: pd.DataFrame, folder: Path) -> None:
+    # A name may hold any separator, so members also get a row each.
+    write_tsv(groups["regions"].explode().to_frame("region"), folder / "members.tsv")
+    names = [" + ".join(map(str, regions)) for regions in groups["regions"]]
+    write_tsv(groups.assign(regions=names), folder / "groups.tsv")
+    fractions = pd.Series(groups["fraction"].to_numpy(), names, name="fraction of windows")
+    larger = (groups["size"] > 2).to_numpy()
+    title = "Best-supported groups of three or more" if larger.any() else "Best-supported pairs"
+    figures.save_bars(
+        fractions[larger] if larger.any() else fractions, title, folder / "groups.png"
+    )
