@@ -103,7 +103,7 @@ def cross_validate(
     estimator : classifier, regressor or Pipeline
         From this library or any other that follows scikit-learn.
     X : array or DataFrame of shape (rows, features), Scans, or mapping of subject to array
-    y : array-like of shape (rows,), or a mapping like X
+    y : array-like of shape (rows,), the name of a label, or a mapping like X
     domains : array-like of shape (rows,) or DataFrame, optional
         Each row's subject, or a table of *labels*: subject, site, age and so on. The levels of
         X's index and the metadata of ``Scans`` are labels too.

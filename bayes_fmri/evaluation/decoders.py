@@ -27,6 +27,7 @@ Baselines: TypeAlias = str | Iterable[str] | Mapping[str, Any] | None
 Prediction: TypeAlias = dict[str, Array]
 
 MODEL = "model"
+_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _OWN, _POOLED = "individual", "pooled"
 
 
@@ -279,7 +280,7 @@ def _for_final(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
 
 def _is_matrix(X: Any) -> bool:
     """Whether ``X`` is a DataFrame of floats and nothing else."""
-    return isinstance(X, pd.DataFrame) and all(dtype.kind == "f" for dtype in X.dtypes.unique())
+    return isinstance(X, pd.DataFrame) and set(X.dtypes.unique()) <= _FLOATS
 
 
 def _is_ours(estimator: Any) -> bool:

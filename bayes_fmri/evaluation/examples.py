@@ -88,6 +88,10 @@ def read_examples(
     else:
         carrier = X
     n_rows = carrier.shape[0] if sparse.issparse(carrier) else len(carrier)
+    if isinstance(y, str):
+        y = require_columns(pd.DataFrame(label_columns(carrier, domains, n_rows)), [y])[
+            y
+        ].to_numpy()
     check_row_order(X, y, "y")
     y = column_or_1d(pd.Series(y) if isinstance(y, list) else y)
     if len(y) != n_rows:

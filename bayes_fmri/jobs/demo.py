@@ -1,0 +1,88 @@
+"""A tour of the library on simulated data, which needs no download."""
+
+from os import PathLike
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from bayes_fmri.data.graph import Graph
+from bayes_fmri.data.simulate import SimulatedStudy, simulate_study
+from bayes_fmri.data.simulate_series import simulate_scans
+from bayes_fmri.evaluation.cross_validation import cross_validate
+from bayes_fmri.evaluation.curves import learning_curve
+from bayes_fmri.inference.comparison import compare_map_mcmc
+from bayes_fmri.inference.diagnostics import diagnose
+from bayes_fmri.mining import lamina, mine_groups
+from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA
+from bayes_fmri.plotting import plot_intervals, plot_posterior_map
+
+_CONTRAST = "face - house"
+_SAMPLED_VOXELS = 20
+
+
+def run_demo(output_folder: str | PathLike[str]) -> None:
+    """Decode, sample, map and mine simulated data; print tables and write ``demo_*.png``."""
+    folder = Path(output_folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    study = simulate_study(random_state=0)
+    print(f"{study}\nThe first run compiles kernels, which takes most of its time.", flush=True)
+    steps = {
+        "learning_curve": ("How many trials does a new subject need?", _decode),
+        "map_vs_mcmc": ("Can the fast fit stand in for MCMC?", _sample),
+        "posterior_map": (f"Where is {_CONTRAST} above zero?", _map),
+        "intervals": ("Which regions couple for a while?", lambda _: _mine()),
+    }
+    for number, (name, (question, step)) in enumerate(steps.items(), start=1):
+        print(f"\n{number}. {question}\n", flush=True)
+        figure = step(study)
+        figure.savefig(folder / f"demo_{name}.png", dpi=120)
+        plt.close(figure)
+    print(f"\nWrote {len(steps)} figures to {folder}")
+
+
+def _decode(study: SimulatedStudy) -> Figure:
+    curve = learning_curve(HierarchicalGNB(), study.X, study.y, cv=2, incremental=True)
+    print(curve, end="\n\nHierarchicalLDA also models the noise that voxels share.\n")
+    naive = {"naive Bayes": HierarchicalGNB(), "pooled": "pooled"}
+    print(cross_validate(HierarchicalLDA(), study.X, study.y, baselines=naive))
+    return curve.plot()
+
+
+def _sample(study: SimulatedStudy) -> Figure:
+    model = HierarchicalGNB().fit(study.X, study.y)
+    strongest = np.argsort(-model.contrast(_CONTRAST)["probability"].values)[:_SAMPLED_VOXELS]
+    posterior = model.sample(sampler="nutpie", features=strongest, random_state=0, progress=False)
+    print(f"Diagnostics of NUTS on {_SAMPLED_VOXELS} voxels")
+    print(diagnose(posterior).round({"max_r_hat": 3, "min_ess": 0, "median_ess": 0}), end="\n\n")
+    comparison = compare_map_mcmc(model, posterior)
+    print(comparison)
+    return comparison.plot()
+
+
+def _map(study: SimulatedStudy) -> Figure:
+    truth = study.mu.sel(condition="face").values - study.mu.sel(condition="house").values
+    rows = {}
+    for name, spatial in {"voxel by voxel": None, "spatial": Graph.from_mask(study.mask)}.items():
+        contrast = HierarchicalGNB(spatial=spatial).fit(study.X, study.y).contrast(_CONTRAST)
+        found = contrast["discovery"].values
+        rows[name] = {
+            "rms_error": np.sqrt(np.mean((contrast["mean"].values - truth) ** 2)),
+            "discoveries": found.sum(),
+            "false_discoveries": np.sum(found & (truth <= 0)),
+        }
+    print(pd.DataFrame.from_dict(rows, orient="index").round(3))
+    print(f"The true contrast is positive in {np.sum(truth > 0)} of {len(truth)} voxels.")
+    return plot_posterior_map(contrast, study.mask)
+
+
+def _mine() -> Figure:
+    planted = [(0, 1, 2, 3), (4, 5), (6, 7), (8, 9)]
+    scans, _ = simulate_scans(groups=planted, random_state=0)
+    groups = mine_groups(scans, window=30, step=5, threshold=0.8, min_support=0.1, output="maximal")
+    print(f"{scans}\nPlanted groups: {planted}\n{groups.round(3).to_string(index=False)}")
+    pair = planted[1]
+    intervals = lamina(scans, min_length=30, threshold=0.9, pairs=[pair])
+    return plot_intervals(scans, pair, intervals)
