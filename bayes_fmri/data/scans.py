@@ -341,6 +341,8 @@ def _without_global(values: Array, censor: Array) -> Array:
     fitted = present & ~censor[:, None]
     counts = np.maximum(fitted.sum(axis=0), 1)
     centred = np.where(present, values, 0).astype(np.float64)
+    # Shifting by one of a region's own values first makes a flat region exactly zero.
+    centred -= centred[fitted.argmax(axis=0), np.arange(values.shape[1])]
     centred -= (centred * fitted).sum(axis=0) / counts
     signal = (centred * present).sum(axis=1) / np.maximum(present.sum(axis=1), 1)
     regressor = signal[:, None] - signal @ fitted / counts

@@ -12,6 +12,5 @@ from .search import TooManyGroupsError as TooManyGroupsError
 from .support import group_correlation as group_correlation
 from .support import group_support as group_support
 from .support import supporting_windows as supporting_windows
-from .surrogates import surrogate_scans as surrogate_scans
 from .task_blocks import split_blocks as split_blocks
 from .windows import ShortScanWarning as ShortScanWarning

@@ -1,6 +1,7 @@
 """Support: counted scan by scan, or as one table of bits over all scans for the search."""
 
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -112,7 +113,7 @@ class SupportCounter:
     def pair_units(self, scan: int, tile: Tile) -> Array:
         """The support of a tile's pairs in one scan."""
         levels = range(len(self.thresholds))
-        return np.sum([self._measure(scan, self.words(scan, at, tile)) for at in levels], axis=0)  # type: ignore[no-any-return]
+        return reduce(np.add, (self._measure(scan, self.words(scan, at, tile)) for at in levels))
 
     def group_words(self, members: Array) -> "GroupWords":
         """A reader of the bits of the groups ``members``."""
@@ -133,15 +134,19 @@ class SupportCounter:
             f"The support of {len(members):,} groups in {n_scans:,} scans",
             "Pass fewer groups: raise min_support or set top_k.",
         )
-        units = np.zeros((n_scans, len(members)), dtype=np.int64)
-        reader = self.group_words(members)
+        if not len(members):
+            return np.zeros((n_scans, 0), dtype=np.int64)
+        count = partial(self._scan_units, self.group_words(members))
+        return np.array(map_threads(count, range(n_scans), self.windowed.n_jobs))
 
-        def fill(scan: int) -> None:
-            for level in range(len(self.thresholds)):
-                units[scan] += self._measure(scan, reader.read(scan, level))
+    def total_units(self, members: Array) -> Array:
+        """The support of each group over all scans, on one thread."""
+        count = partial(self._scan_units, self.group_words(members))
+        return sum(map(count, range(len(self.windowed.scans))), np.zeros(len(members), np.int64))
 
-        map_threads(fill, range(n_scans) if len(members) else [], self.windowed.n_jobs)
-        return units
+    def _scan_units(self, reader: "GroupWords", scan: int) -> Array:
+        levels = range(len(self.thresholds))
+        return reduce(np.add, (self._measure(scan, reader.read(scan, at)) for at in levels))
 
     def pair_table(self, least: int) -> PairTable:
         """A table that holds at least the pairs with ``least`` support."""

@@ -86,7 +86,7 @@ def mine_groups(
     DataFrame
         A row per group, by falling support: ``regions`` (a tuple), ``size``, ``support`` and
         ``fraction`` (of the usable windows or time). A test adds ``expected`` (the support under
-        the null), ``z`` and ``p_<null>``. ``attrs`` holds ``n_windows`` and ``n_regions``.
+        the null) and ``p_<null>``. ``attrs`` holds ``n_windows`` and ``n_regions``.
     """
     scans = as_scans(scans)
     query = Query(
