@@ -111,10 +111,12 @@ def sample_fit(
         observed = ("trial", "feature")
         groups["observed_data"] = xr.Dataset({"observed": labelled.label(rows.values, observed)})
         if request.log_likelihood:
-            values = pointwise_log_likelihood(grid, rows, n_jobs)
+            # A posterior whose features are not independent brings its own two checks.
+            likelihood = getattr(posterior, "pointwise_log_likelihood", pointwise_log_likelihood)
+            values = likelihood(grid, rows, n_jobs)
             groups["log_likelihood"] = dataset({"observed": values}, {"observed": ("trial",)})
         if request.posterior_predictive:
-            values = replicate(grid, rows, rng)
+            values = getattr(posterior, "replicate", replicate)(grid, rows, rng)
             groups["posterior_predictive"] = dataset({"observed": values}, {"observed": observed})
     return to_result(groups, sampler=request.sampler, sampling_seconds=seconds)
 

@@ -14,6 +14,9 @@ from scipy import linalg
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri._runtime.memory import require_memory
+
+_GROUP_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,9 @@ class Covariance:
     scale : ndarray of shape (n_features,)
         Multiplies each feature; zero for one that never varies.
     loadings : ndarray of shape (rank, n_features)
-        Orthogonal rows, with ``loadings.T @ loadings = R'R``.
-    variances : ndarray of shape (rank,)
-        The rows' squared lengths.
+        Has ``loadings.T @ loadings = R'R``.
+    core : ndarray of shape (rank, rank)
+        With ``V = core @ loadings``, the inverse covariance is ``(I - V'V) / shrinkage``.
     shrinkage : float
     n_examples : int
         How many examples the residuals came from.
@@ -35,16 +38,14 @@ class Covariance:
 
     scale: Array
     loadings: Array
-    variances: Array
+    core: Array
     shrinkage: float
     n_examples: int
 
     def solve(self, vectors: Array) -> Array:
         """The rows of ``vectors`` times the inverse covariance."""
         vectors = vectors.astype(self.loadings.dtype, copy=False)
-        coordinates = vectors @ self.loadings.T
-        coordinates *= damping(self.variances, self.shrinkage)
-        solution: Array = coordinates @ self.loadings
+        solution: Array = vectors @ self.loadings.T @ self.core.T @ self.core @ self.loadings
         np.subtract(vectors, solution, out=solution)
         solution /= self.shrinkage
         return solution
@@ -55,7 +56,7 @@ class Covariance:
         ``gradients`` are residuals times the inverse covariance P, at those features. The
         distance falls by ``g' inverse(P[missing, missing]) g``, whatever filled the gaps.
         """
-        root = self.loadings[:, missing] * np.sqrt(damping(self.variances, self.shrinkage))[:, None]
+        root = (self.core @ self.loadings[:, missing]).astype(float)
         if len(missing) <= len(root):
             solved = np.linalg.solve(np.eye(len(missing)) - root.T @ root, gradients.T)
             return np.asarray(self.shrinkage * np.einsum("nf,fn->n", gradients, solved))
@@ -66,6 +67,11 @@ class Covariance:
 
     def correlation(self, features: Array) -> Array:
         """The dense correlation matrix of some features."""
+        require_memory(
+            32 * len(features) ** 2,
+            f"The correlation matrix of {len(features):,} features",
+            "Choose fewer with features=, or use contrast(), which summarises every feature.",
+        )
         loadings = self.loadings[:, features].astype(float)
         matrix = (1 - self.shrinkage) * loadings.T @ loadings
         matrix[np.diag_indices_from(matrix)] += self.shrinkage
@@ -83,7 +89,8 @@ class Spectrum:
         else:
             parts = (residuals[rows] for rows in blocks(len(residuals), 8192))
             products = sum((part.T @ part for part in parts), np.zeros(1))
-        variances, self._rotation = linalg.eigh(products, driver="evd", overwrite_a=True)
+        self._products = products
+        variances, self._rotation = linalg.eigh(products, driver="evd")
         self.variances: Array = np.maximum(variances, 0).astype(float)
         if self._wide:
             self._rows = residuals
@@ -92,22 +99,31 @@ class Spectrum:
 
     @property
     def dtype(self) -> np.dtype[np.floating]:
-        """The precision that products with the loadings have."""
+        """The precision of the axes."""
         return self._rows.dtype
 
     def project(self, vectors: Array) -> Array:
-        """The products of the rows of ``vectors`` with the loadings."""
+        """The products of the rows of ``vectors`` with the axes, whose lengths are their SDs."""
         products = vectors @ self._rows.T
         return np.asarray(products @ self._rotation if self._wide else products)
 
     def to_covariance(self, scale: Array, shrinkage: float, n_examples: int) -> Covariance:
         """Turn the residuals into loadings, in place; the spectrum cannot be used afterwards."""
-        if self._wide:
-            for block in blocks(len(scale), 4096):
-                self._rows[:, block] = self._rotation.T @ self._rows[:, block]
-        return Covariance(scale, self._rows, self.variances, shrinkage, n_examples)
+        roots = np.sqrt(damping(self.variances, shrinkage))
+        if not self._wide:
+            return Covariance(scale, self._rows, np.diag(roots), shrinkage, n_examples)
+        # A model must not hold anyone's examples. Replacing each group of residuals by its own
+        # principal axes loses them, at a fraction of the cost of rotating all of them together.
+        n_rows = len(self._rows)
+        bounds = np.linspace(0, n_rows, max(n_rows // _GROUP_SIZE, 1) + 1).astype(int)
+        for group in map(slice, bounds[:-1], bounds[1:]):
+            axes = np.linalg.eigh(self._products[group, group])[1].T
+            self._rows[group] = axes @ self._rows[group]
+            self._rotation[group] = axes @ self._rotation[group]
+        core = np.ascontiguousarray((self._rotation * roots).T, self.dtype)
+        return Covariance(scale, self._rows, core, shrinkage, n_examples)
 
 
 def damping(variances: Array, shrinkage: float | Array) -> Array:
-    """The d in ``inverse covariance = (I - loadings.T @ diag(d) @ loadings) / shrinkage``."""
+    """The d in ``inverse covariance = (I - axes.T @ diag(d) @ axes) / shrinkage``."""
     return (1 - shrinkage) / ((1 - shrinkage) * variances + shrinkage)

@@ -4,17 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.lda.calibration import Calibration
 from bayes_fmri.models.lda.covariance import Covariance, Spectrum
-from bayes_fmri.models.lda.means import Means
+from bayes_fmri.models.lda.means import MeansSource
+from bayes_fmri.models.lda.relevance import feature_scale, plain_scale
 from bayes_fmri.models.lda.residuals import Examples, noise_rows
 from bayes_fmri.models.lda.rules import Rules
-from bayes_fmri.models.lda.tuning import Tuning, tune
+from bayes_fmri.models.lda.tuning import tune
 
-# New examples enter the covariance once it lacks a fifth of all, and retune it at one half.
+# New examples enter the covariance once it lacks a fifth of all; doubling it retunes the decoder.
 _ABSORB_GROWTH, _RETUNE_GROWTH = 1.25, 2.0
 # Examples in another memory order are copied once, rather than in every fold, up to this size.
 _LARGEST_COPY = 2**28
@@ -28,52 +27,62 @@ class Decoder:
     ----------
     covariance : Covariance
     calibration : Calibration
+    is_spatial : bool
+        Whether the spatial prior's means predicted left-out examples better than the plain ones.
+    n_tuned : int
+        How many examples the covariance held when the decoder was tuned.
     rules : Rules
         Ready for the domains of the latest examples, and for a wholly new one.
-    patterns : ndarray of shape (n_conditions, n_features)
-    n_tuned : int
-        How many examples the covariance held when it was tuned.
     """
 
     covariance: Covariance
     calibration: Calibration
-    rules: Rules
-    patterns: Array
+    is_spatial: bool
     n_tuned: int
+    rules: Rules
 
     @classmethod
     def learn(
-        cls,
-        system: System,
-        batch: Batch,
-        earlier: "Decoder | None",
-        shrinkage: float | None,
-        n_jobs: int | None,
+        cls, source: MeansSource, batch: Batch, earlier: "Decoder | None", shrinkage: float | None
     ) -> "Decoder":
-        """Learn from ``batch``, which lies on the system's grid and is among its examples."""
-        n_examples = system.statistics.cell_counts.sum()
-        retune = (
-            earlier is None
-            or earlier.covariance.n_examples + len(batch.values) >= _RETUNE_GROWTH * earlier.n_tuned
-            or len(earlier.patterns) != len(batch.conditions)
-        )
+        """Learn from ``batch``, which lies on the source's grid and is among its examples."""
+        system, n_examples = source.system, source.system.statistics.cell_counts.sum()
+        if earlier and earlier.is_current(n_examples, len(batch.conditions)):
+            means, domains = earlier.choose(source).fit(), np.unique(batch.domains.codes)
+            rules = Rules.build(means, domains, earlier.covariance, earlier.calibration)
+            return replace(earlier, rules=rules)
+
         if batch.values.nbytes <= _LARGEST_COPY:
             batch = replace(batch, values=np.ascontiguousarray(batch.values))
         covariates = system.basis.standardize(batch.covariates)
         examples = Examples(batch.values, batch.domains.codes, batch.condition_codes, covariates)
-        covariance = earlier.covariance if earlier else None
-        n_held = len(batch.values) + (covariance.n_examples if covariance else 0)
-        if earlier is None or retune:
-            tuning, n_tuned = tune(system, batch, examples, covariance, shrinkage, n_jobs), n_held
+        held = earlier.covariance if earlier else None
+        n_held, plain = len(batch.values) + (held.n_examples if held else 0), plain_scale(system)
+        if (
+            earlier
+            and n_held < _RETUNE_GROWTH * earlier.n_tuned
+            and earlier.rules.n_conditions == len(batch.conditions)
+        ):
+            source, n_tuned = earlier.choose(source), earlier.n_tuned
+            shrinkage, calibration = earlier.covariance.shrinkage, earlier.calibration
         else:
-            tuning = Tuning(earlier.covariance.shrinkage, earlier.calibration)
-            n_tuned = earlier.n_tuned
+            sources = [replace(source, spatial=None), *([source] if source.spatial else [])]
+            tunings = [tune(one, batch, examples, plain, held, shrinkage) for one in sources]
+            best = int(np.argmin([tuning.loss for tuning in tunings]))
+            source, n_tuned, (shrinkage, calibration, _) = sources[best], n_held, tunings[best]
 
-        means = Means.fit(system, n_jobs)
-        if covariance is None or retune or n_examples > _ABSORB_GROWTH * covariance.n_examples:
-            scale, rows = means.feature_scale(n_examples), np.arange(len(batch.values))
-            spectrum = Spectrum(noise_rows(examples, rows, means, scale, covariance, n_jobs))
-            covariance = spectrum.to_covariance(scale, tuning.shrinkage, n_held)
-        domains = np.unique(examples.domains) if earlier else np.arange(len(means.cells))
-        rules = Rules.build(means, domains, covariance, tuning.calibration)
-        return cls(covariance, tuning.calibration, rules, means.patterns(), n_tuned)
+        means, rows = source.fit(), np.arange(len(batch.values))
+        scale = feature_scale(means, n_examples, plain)
+        spectrum = Spectrum(noise_rows(examples, rows, means, scale, held, source.n_jobs))
+        covariance = spectrum.to_covariance(scale, shrinkage, n_held)
+        rules = Rules.build(means, np.arange(len(means.cells)), covariance, calibration)
+        return cls(covariance, calibration, source.spatial is not None, n_tuned, rules)
+
+    def is_current(self, n_examples: float, n_conditions: int) -> bool:
+        """Whether the covariance and tuning can stay as they are for a model of this size."""
+        grown = n_examples > _ABSORB_GROWTH * self.covariance.n_examples
+        return not grown and self.rules.n_conditions == n_conditions
+
+    def choose(self, source: MeansSource) -> MeansSource:
+        """``source``, with its spatial prior only if the decoder uses that."""
+        return source if self.is_spatial else replace(source, spatial=None)

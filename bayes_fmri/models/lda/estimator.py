@@ -12,11 +12,15 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Domains, Label, domain_names, match_domains
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
-from bayes_fmri.models.hierarchy.protocols import THETA, Predictive
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.design import Design
+from bayes_fmri.models.hierarchy.prior import Prior
+from bayes_fmri.models.hierarchy.protocols import THETA, MeansFit, Predictive
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.lda.decoder import Decoder
-from bayes_fmri.models.lda.means import Means
+from bayes_fmri.models.lda.fit import CorrelatedFit
+from bayes_fmri.models.lda.means import Means, MeansSource
 from bayes_fmri.models.lda.residuals import Examples
 from bayes_fmri.models.lda.rules import Rules
 
@@ -98,7 +102,7 @@ class HierarchicalLDA(HierarchicalClassifier):
     def patterns_(self) -> "xr.DataArray":
         """The class means about their average: up to a factor, the covariance times the weights."""
         check_is_fitted(self)
-        return self._axes().label(self.decoder_.patterns.copy(), THETA[1:])
+        return self._axes().label(self.decoder_.rules.patterns.copy(), THETA[1:])
 
     def domain_weights(self, domain: Any) -> "xr.DataArray":
         """Like ``weights_``, for one fitted domain, named as in ``theta_``."""
@@ -117,10 +121,30 @@ class HierarchicalLDA(HierarchicalClassifier):
         weights = rules.weights[rules.find(np.array(domain))]
         return np.asarray(sharpness * weights * self.decoder_.covariance.scale)
 
-    @property
-    def _system(self) -> System:
-        system: System = self.means_fit_.system  # type: ignore[attr-defined]
-        return system
+    def _source(self) -> MeansSource:
+        fit = self.means_fit_
+        if isinstance(fit, CorrelatedFit):
+            return MeansSource(fit.system, None, self.n_jobs)
+        return MeansSource(self.spatial_.system, self.spatial_, self.n_jobs)
+
+    def _fit_means(self, statistics: CellStatistics, known_noise: Array | None) -> MeansFit:
+        if self.spatial is not None:
+            return super()._fit_means(statistics, known_noise)
+        return CorrelatedFit(self._build_system(statistics), self.n_jobs)
+
+    def _build_system(self, statistics: CellStatistics) -> System:
+        """While the covariance stays as it is, so does the prior on the variance ratios."""
+        size = statistics.cell_counts.sum(), len(statistics.conditions)
+        if hasattr(self, "decoder_") and self.decoder_.is_current(*size):
+            earlier = self._source().system
+            basis = CovariateBasis.from_moments(statistics.covariates, statistics.counts)
+            design = Design.build(statistics, len(basis.names))
+            if design.components == earlier.design.components:
+                shape = len(design.components), design.n_fixed
+                prior = Prior.build("empirical", statistics.pooled(), shape, None)
+                kept = {"location": earlier.prior.location, "spread": earlier.prior.spread}
+                return System(statistics, basis, design, replace(prior, **kept))
+        return System.build(statistics, "empirical")
 
     def _check_settings(self, statistics: CellStatistics) -> None:
         super()._check_settings(statistics)
@@ -140,7 +164,9 @@ class HierarchicalLDA(HierarchicalClassifier):
             raise ValueError("calibration is empty. Pass the examples of some training domains.")
         batch = join_on_grid(batches, self.statistics_).in_units(self.domain_units_)
         shrinkage = None if self.shrinkage == "auto" else float(self.shrinkage)
-        self.decoder_: Decoder = Decoder.learn(self._system, batch, earlier, shrinkage, self.n_jobs)
+        self.decoder_: Decoder = Decoder.learn(self._source(), batch, earlier, shrinkage)
+        if isinstance(self.means_fit_, CorrelatedFit):
+            self.means_fit_ = replace(self.means_fit_, covariance=self.decoder_.covariance)
 
     def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
         decoder, statistics = self.decoder_, self.statistics_
@@ -167,7 +193,7 @@ class HierarchicalLDA(HierarchicalClassifier):
         decoder = self.decoder_
         if posterior is None and np.isin(domains, decoder.rules.domains).all():
             return decoder.rules
-        means = Means.fit(self._system.with_empty(new) if new else self._system, self.n_jobs)
+        means = decoder.choose(self._source()).fit(new)
         if posterior is not None:
             means = self._means_from_draws(means, posterior, new)
         return Rules.build(means, domains, decoder.covariance, decoder.calibration)
@@ -177,7 +203,8 @@ class HierarchicalLDA(HierarchicalClassifier):
         from bayes_fmri.models.hierarchy.sampled import predictive_from_draws
 
         fast = Predictive(means.cells, np.ones(means.cells.shape), means.noise, means.slopes)
-        drawn = predictive_from_draws(fast, posterior, self.means_fit_, self._axes(), new)
+        fit = getattr(self.means_fit_, "marginal", self.means_fit_)
+        drawn = predictive_from_draws(fast, posterior, fit, self._axes(), new)
         population = self._axes().label(means.population.copy(), THETA[1:])
         mu = get_group(posterior, "posterior")["mu"].mean(("chain", "draw"))
         population.loc[{"feature": mu["feature"]}] = mu

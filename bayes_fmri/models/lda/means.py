@@ -1,16 +1,21 @@
 """The class means that the decoder compares an example with."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.units import evenly
 
-# A noise variance is drawn towards the total by this many examples, so none is near zero by luck.
-_PRIOR_EXAMPLES = 4
+if TYPE_CHECKING:
+    from bayes_fmri.models.spatial.fit import SpatialFit
 
 
 @dataclass(frozen=True)
@@ -39,41 +44,38 @@ class Means:
     slopes: Array
     noise: Array
 
-    @classmethod
-    def fit(cls, system: System, n_jobs: int | None) -> "Means":
-        """Solve ``system`` at the centre of its prior."""
-        fit = MarginalFit.at_ratios(system, system.prior.location[:, None], n_jobs)
-        cells, spread, noise, slopes = fit.predictive([], n_jobs)
-        n_conditions = cells.shape[1]
-        typical = evenly(np.flatnonzero(noise > 0), 15) if noise.any() else [0]
-        return cls(
-            fit.solution.fixed[:n_conditions],
-            cells,
-            np.median(fit.solution.fixed_variance[:n_conditions, typical], axis=1),
-            np.median(spread[..., typical], axis=2) - 1,
-            slopes,
-            noise,
-        )
 
-    def patterns(self) -> Array:
-        """The population's class means about their average."""
-        return np.asarray(self.population - self.population.mean(axis=0))
+@dataclass(frozen=True)
+class MeansSource:
+    """Fits the decoder's means: from ``spatial`` if there is one, otherwise feature by feature."""
 
-    def feature_scale(self, n_examples: float) -> Array:
-        """What each feature is multiplied by: more if it is quiet or tells the classes apart.
+    system: System
+    spatial: "SpatialFit | None"
+    n_jobs: int | None
 
-        Shrinking the covariance of scaled features is a ridge penalty, so this lightens the
-        penalty on the features with a large F statistic. The scaled noise has mean variance one.
-        """
-        used = self.noise > 0
-        scale = np.zeros(len(used))
-        if not used.any():
-            return scale
-        shares = 1 / self.population_variance
-        shares /= shares.sum()
-        between = (shares @ (self.population - shares @ self.population) ** 2)[used]
-        noise = self.noise[used] + between * _PRIOR_EXAMPLES / (n_examples + _PRIOR_EXAMPLES)
-        separation = between / noise
-        relevance = 1 + separation / (separation.mean() or 1.0)
-        scale[used] = np.sqrt(relevance / (noise * relevance.mean()))
-        return scale
+    def fit(self, new_domains: Sequence[Label] = ()) -> Means:
+        """The means of the system's domains, followed by the new ones."""
+        new = list(new_domains)
+        system = self.system.with_empty(new) if new else self.system
+        fit = MarginalFit.at_ratios(system, system.prior.location[:, None], self.n_jobs)
+        cells, spread, noise, slopes = fit.predictive([], self.n_jobs)
+        population = fit.solution.fixed[: cells.shape[1]]
+        variance = fit.solution.fixed_variance[: cells.shape[1]]
+        if (spatial := self.spatial) is not None:
+            if spatial.statistics is not self.system.statistics:
+                spatial = spatial.refit(self.system.statistics)
+            cells, spread, _, slopes = spatial.predictive(new, self.n_jobs)
+            population = np.nan_to_num(spatial.estimate("mu"))
+            variance = spatial.estimate("mu_sd") ** 2 / np.where(noise > 0, noise, 1.0)
+        if not noise.any():
+            return Means(population, cells, np.ones(len(variance)), spread[..., 0], slopes, noise)
+        typical = evenly(np.flatnonzero(noise > 0), 15)
+        variances = np.median(variance[:, typical], axis=1), np.median(spread[..., typical], axis=2)
+        return Means(population, cells, variances[0], variances[1] - 1, slopes, noise)
+
+    def without(self, batch: Batch, rows: Array) -> Means:
+        """The means once some rows of ``batch`` are taken out of the statistics."""
+        statistics = self.system.statistics
+        no_domains = np.zeros(len(statistics.domains), bool)
+        left = statistics.without(CellStatistics.from_batch(batch, rows, self.n_jobs), no_domains)
+        return replace(self, system=replace(self.system, statistics=left)).fit()

@@ -66,10 +66,9 @@ def noise_rows(
     domains, positions = np.unique(examples.domains[rows], return_inverse=True)
     cells = means.cells[domains]
     offsets = cells.mean(axis=1) - means.population.mean(axis=0)
-    size = np.einsum("df,df->f", offsets, offsets) @ scale**2 / max(np.count_nonzero(scale), 1)
-    cells -= (len(domains) / np.sqrt(max(size * len(rows), 4 * len(domains) ** 2))) * offsets[
-        :, None
-    ]
+    size = np.einsum("df,df->f", offsets, offsets) @ scale**2 / (means.noise @ scale**2 or 1.0)
+    share = len(domains) / np.sqrt(max(size * len(rows), 4 * len(domains) ** 2))
+    cells -= share * offsets[:, None]
     plan = _Plan(
         rows,
         positions * cells.shape[1] + examples.classes[rows],

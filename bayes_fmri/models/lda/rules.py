@@ -29,6 +29,8 @@ class Rules:
     origins : ndarray of shape (n_rules, n_features)
     weights : ndarray of shape (n_rules, n_conditions, n_features)
     intercepts : ndarray of shape (n_rules, n_conditions)
+    patterns : ndarray of shape (n_conditions, n_features)
+        The population's class means about their average, which its weights detect.
     slopes : ndarray of shape (n_covariates, n_features)
     """
 
@@ -36,6 +38,7 @@ class Rules:
     origins: Array
     weights: Array
     intercepts: Array
+    patterns: Array
     slopes: Array
 
     @classmethod
@@ -61,7 +64,13 @@ class Rules:
         variance = np.vstack([means.cell_variance[domains], means.population_variance])
         intercepts += calibration.corrections(means.population_variance, variance)
         intercepts -= intercepts.mean(axis=1, keepdims=True)
-        return cls(domains, origins, weights, intercepts, means.slopes.copy())
+        patterns = means.population - origins[-1]
+        return cls(domains, origins, weights, intercepts, patterns, means.slopes.copy())
+
+    @property
+    def n_conditions(self) -> int:
+        """The number of classes."""
+        return len(self.patterns)
 
     def find(self, domains: Array) -> Array:
         """The rule of each domain; -1 asks for the population's."""

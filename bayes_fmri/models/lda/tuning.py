@@ -4,7 +4,6 @@ One eigendecomposition per fold scores every candidate shrinkage.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.design import type_codes
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.lda.calibration import Calibration, Evidence, calibrate
 from bayes_fmri.models.lda.covariance import Covariance, Spectrum, damping
 from bayes_fmri.models.lda.folds import plan_folds
-from bayes_fmri.models.lda.means import Means
+from bayes_fmri.models.lda.means import MeansSource
+from bayes_fmri.models.lda.refits import Refit, refit_features, refit_products
 from bayes_fmri.models.lda.residuals import MOST_RANK, Examples, centre_rows, noise_rows
 
 # Candidates for log(shrinkage odds / (features / examples)), and the SD of their prior about zero.
@@ -30,6 +29,7 @@ class Tuning(NamedTuple):
 
     shrinkage: float
     calibration: Calibration
+    loss: float
 
 
 class _Fold(NamedTuple):
@@ -48,14 +48,15 @@ class _Fold(NamedTuple):
 
 
 def tune(
-    system: System,
+    source: MeansSource,
     batch: Batch,
     examples: Examples,
+    plain: Array | None,
     earlier: Covariance | None,
     shrinkage: float | None,
-    n_jobs: int | None,
 ) -> Tuning:
     """Tune on ``batch``, which lies on the system's grid and is among its examples."""
+    system = source.system
     varying = np.flatnonzero(system.prior.varying)
     n_examples = len(batch.values) + (earlier.n_examples if earlier else 0)
     if len(varying) > MOST_RANK:
@@ -65,27 +66,30 @@ def tune(
     if shrinkage is not None:
         candidates, penalties = np.array([shrinkage]), np.zeros(1)
 
-    levels, folds = domain_levels(system.statistics), []
+    statistics, levels = system.statistics, domain_levels(system.statistics)
+    left_out, plans = [], []
     for rows, scored in plan_folds(examples, batch.domains.columns.get("run"), levels, varying):
-        removed = CellStatistics.from_batch(batch, rows, n_jobs)
-        statistics = system.statistics.without(removed, np.zeros(len(levels), bool))
-        del removed
         counts = statistics.cell_counts
-        if not counts.any(axis=0).all():
-            continue
-        means = Means.fit(replace(system, statistics=statistics), n_jobs)
-        del statistics
-        scale = means.feature_scale(counts.sum())
+        np.subtract.at(counts, (examples.domains[rows], examples.classes[rows]), 1)
+        if (counts > 0).any(axis=0).all():
+            left_out.append(rows)
+            plans.append((scored, np.maximum(counts, 0)))
+    if not plans:
+        best = float(candidates[penalties.argmin()])
+        return Tuning(best, Calibration.untuned(levels.shape[1], len(varying), best), 0.0)
+
+    is_whole = statistics.cell_counts.sum() <= len(batch.values) <= MOST_RANK
+    if plain is not None and is_whole and earlier is None and source.spatial is None:
+        refits = refit_products(source, batch, examples, left_out, plain)
+    else:
+        refits = refit_features(source, batch, examples, left_out, plain)
+    folds = []
+    for rows, (scored, counts) in zip(left_out, plans, strict=True):
         kept = np.setdiff1d(np.arange(len(batch.values)), rows)
-        spectrum = Spectrum(noise_rows(examples, kept, means, scale, earlier, n_jobs))
-        scores = _score(examples, scored, means, scale, spectrum, candidates, n_jobs)
-        del spectrum, means
+        scores = _score(next(refits), kept, scored, earlier, candidates, source.n_jobs)
         is_new = ~_is_known(levels, counts.any(axis=1))[examples.domains[scored]]
         log_priors = np.tile(np.log(counts.sum(axis=0) / counts.sum()), (len(scored), 1))
         folds.append(_Fold(*scores, is_new, log_priors, examples.classes[scored], scored))
-    if not folds:
-        best = float(candidates[penalties.argmin()])
-        return Tuning(best, Calibration.untuned(levels.shape[1], len(varying), best))
     return _choose(folds, candidates, penalties)
 
 
@@ -101,15 +105,16 @@ def _is_known(levels: Array, has_examples: Array) -> Array:
 
 
 def _score(
-    examples: Examples,
+    refit: Refit,
+    kept: Array,
     rows: Array,
-    means: Means,
-    scale: Array,
-    spectrum: Spectrum,
+    earlier: Covariance | None,
     candidates: Array,
     n_jobs: int | None,
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """The first six fields of ``_Fold``."""
+    """The first six fields of ``_Fold`` for ``rows``, with the covariance of the ``kept`` rows."""
+    examples, means, scale = refit
+    spectrum = Spectrum(noise_rows(examples, kept, means, scale, earlier, n_jobs))
     domains, places = np.unique(examples.domains[rows], return_inverse=True)
     patterns = np.concatenate([means.cells[domains], means.population[None]])
     origins = patterns.mean(axis=1)
@@ -166,4 +171,4 @@ def _choose(folds: Iterable[_Fold], candidates: Array, penalties: Array) -> Tuni
             if tried[best + step][1] >= tried[best][1]:
                 break
             best += step
-    return Tuning(float(candidates[best]), tried[best][0])
+    return Tuning(float(candidates[best]), *tried[best])

@@ -1,0 +1,74 @@
+"""The hierarchy's estimates and posterior, as ``HierarchicalLDA`` reports them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.lda.covariance import Covariance
+from bayes_fmri.models.lda.posterior import CorrelatedPosterior
+
+
+@dataclass(frozen=True)
+class CorrelatedFit:
+    """A ``MarginalFit`` whose draws are correlated across features.
+
+    Decoding needs no feature's own variances, so they are found when someone first asks.
+    """
+
+    system: System
+    n_jobs: int | None
+    covariance: Covariance | None = None
+
+    @cached_property
+    def marginal(self) -> MarginalFit:
+        """Each feature at its most probable variances."""
+        return MarginalFit.at_mode(self.system, self.n_jobs)
+
+    @property
+    def statistics(self) -> CellStatistics:
+        """What was fitted."""
+        return self.system.statistics
+
+    @property
+    def basis(self) -> CovariateBasis:
+        """The covariate columns."""
+        return self.system.basis
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The variance components."""
+        return [component.name for component in self.system.design.components]
+
+    @cached_property
+    def dims(self) -> dict[str, Dims]:
+        """The dimensions of each estimate."""
+        return MarginalFit.at_mode(self.system.select(np.zeros(1, int)), 1).dims
+
+    def estimate(self, name: str) -> Array:
+        """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd``."""
+        return self.marginal.estimate(name)
+
+    def predictive(self, new_domains: list[Label], n_jobs: int | None) -> Predictive:
+        """Each feature's predictive distribution."""
+        return self.marginal.predictive(new_domains, n_jobs)
+
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
+        """The posterior of ``weights`` times the class means and slopes, variances integrated."""
+        return integrate_contrast(self.system, weights, threshold, n_jobs)
+
+    def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> CorrelatedPosterior:
+        """The joint posterior of some features."""
+        assert self.covariance is not None
+        correlation = self.covariance.correlation(features)
+        return CorrelatedPosterior(
+            self.system.select(features), axes, self.dims, n_jobs, correlation
+        )

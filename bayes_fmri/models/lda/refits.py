@@ -1,0 +1,94 @@
+"""The model without each fold's examples, fitted in the cheaper of two equivalent ways."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.lda.means import Means, MeansSource
+from bayes_fmri.models.lda.relevance import between_classes, favour, feature_scale
+from bayes_fmri.models.lda.residuals import Examples, centre_rows
+
+
+class Refit(NamedTuple):
+    """All examples, and the means and feature scale of those that a fold keeps."""
+
+    examples: Examples
+    means: Means
+    scale: Array
+
+
+def refit_features(
+    source: MeansSource,
+    batch: Batch,
+    examples: Examples,
+    folds: list[Array],
+    plain: Array | None,
+) -> Iterator[Refit]:
+    """Refit feature by feature. ``folds`` holds the rows that each one leaves out."""
+    for rows in folds:
+        means = source.without(batch, rows)
+        n_examples = source.system.statistics.cell_counts.sum() - len(rows)
+        yield Refit(examples, means, feature_scale(means, n_examples, plain))
+
+
+def refit_products(
+    source: MeansSource,
+    batch: Batch,
+    examples: Examples,
+    folds: list[Array],
+    plain: Array,
+) -> Iterator[Refit]:
+    """Refit from the examples' inner products, for very many features and all the examples.
+
+    Folds differ in scale only at their favoured features, so one product over all features serves
+    them all. Its Cholesky factor is a rotated copy of the data, with one column per example.
+    """
+    system, n_examples, n_used = source.system, len(batch.values), np.count_nonzero(plain)
+    # Means are linear in the examples, so fitting the identity matrix gives each example's weight.
+    identity = replace(batch, values=np.eye(n_examples))
+    prior = system.prior.select(np.full(n_examples, plain.argmax()))
+    statistics = CellStatistics.from_batch(identity, n_jobs=source.n_jobs)
+    linear = replace(
+        system, statistics=statistics, prior=replace(prior, centre=np.zeros(n_examples))
+    )
+    maps = [replace(source, system=linear).without(identity, rows) for rows in folds]
+
+    def scaled(features: slice | Array, scale: Array) -> Array:
+        part = Examples(examples.values[:, features], *examples[1:3], np.empty((n_examples, 0)))
+        origins = system.prior.centre[None, features].copy(), np.zeros(n_examples, np.intp)
+        rows, slopes = np.arange(n_examples), np.empty((0, len(scale)))
+        return centre_rows(part, rows, origins, slopes, scale, np.dtype(np.float32), 1)[0]
+
+    weights = np.concatenate([means.population for means in maps]).astype(np.float32)
+    products, populations = np.zeros((n_examples, n_examples)), np.empty((len(weights), len(plain)))
+    for block in blocks(len(plain), 4096):
+        values = scaled(block, plain[block])
+        products += values @ values.T
+        populations[:, block] = weights @ values
+
+    for means, population in zip(maps, np.split(populations, len(maps)), strict=True):
+        extra = np.zeros(len(plain))
+        extra[plain > 0] = favour(between_classes(population, means.population_variance)[plain > 0])
+        favoured = np.flatnonzero(extra)
+        values = scaled(favoured, plain[favoured] * np.sqrt(extra[favoured]))
+        rotated = _root((products + values @ values.T) / (1 + extra.sum() / n_used))
+        means = replace(
+            means,
+            population=means.population @ rotated,
+            cells=means.cells @ rotated,
+            slopes=means.slopes @ rotated,
+            noise=np.full(n_examples, n_used / n_examples),
+        )
+        yield Refit(examples._replace(values=rotated), means, np.ones(n_examples))
+
+
+def _root(products: Array) -> Array:
+    """A Cholesky factor. Centred examples are singular, to within single-precision rounding."""
+    products[np.diag_indices_from(products)] += 1e-6 * np.linalg.norm(products)
+    return np.linalg.cholesky(products)
