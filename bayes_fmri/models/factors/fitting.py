@@ -1,5 +1,6 @@
 """From tables to a fitted model: standardise, tie, solve, pool the target's prior, calibrate."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -74,6 +75,8 @@ def fit_model(
     model = FactorModel(target, parts[0].codes.shape[1], merged)
     known, deviations = unit_codes(ties, [part.codes for part in parts])
 
+    if len(examples.labels) > 1 and ties.keys and ties.n_units == sum(map(len, ties.units)):
+        warnings.warn("No stimulus id occurs in two domains, so they tie nothing.", stacklevel=4)
     members = _tied_tables(ties)
     problems = [make_problem(parts, tables, known, deviations) for tables in members]
     with threads_for([block for problem in problems for block in problem.blocks], settings) as jobs:

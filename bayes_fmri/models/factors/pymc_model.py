@@ -31,24 +31,27 @@ def build_model(layout: Layout, summary: Summary) -> Any:
         layout.gather([getattr(fit.prior, name)[:, None] for fit in fits])[on]
         for name in ("spike", "slab", "density")
     )
-    start = (layout.gather([fit.mean for fit in fits]) * np.sqrt(fitted_precision))[on]
+    start = layout.gather([fit.mean for fit in fits])[on]
     # Samplers jitter their start by about 1. In these units that is one standard error.
     dof = layout.per_voxel([np.full(len(s.voxels.sd), s.statistics.dof) for s in spaces])
-    error = dof[on[1]] ** -0.5
+    error = (dof * fitted_precision)[on[1]] ** -0.5
 
     with pm.Model(coords=layout.coords()) as model:
         shape = layout.per_voxel([np.full(len(f.precision), f.prior.noise_shape) for f in fits])
         rate = layout.per_voxel([fit.prior.noise_rate for fit in fits])
         precision = pm.Gamma("precision", shape, rate, dims="feature")
-        widths = np.sqrt(np.column_stack([spike, slab])) / error[:, None]
-        shares = np.column_stack([1 - density, density])
+        relative = error * pt.sqrt(precision)[on[1]]
         steps = pm.NormalMixture(
-            "standard_loadings", w=shares, mu=0, sigma=widths, shape=len(start)
+            "standard_loadings",
+            w=np.column_stack([1 - density, density]),
+            mu=0,
+            sigma=np.sqrt(np.column_stack([spike, slab])) / relative[:, None],
+            shape=len(start),
         )
         empty = pt.zeros((layout.model.n_factors, len(sd)))
-        loadings = empty[on].set(steps * error) / pt.sqrt(precision)
+        loadings = empty[on].set(steps * error)
         logit = np.log(density / (1 - density)) + np.log(spike / slab) / 2
-        logit = logit + (steps * error) ** 2 * (1 / spike - 1 / slab) / 2
+        logit = logit + (steps * relative) ** 2 * (1 / spike - 1 / slab) / 2
         pm.Deterministic("loadings", loadings * sd, dims=("factor", "feature"))
         pm.Deterministic("inclusion", empty[on].set(pt.sigmoid(logit)), dims=("factor", "feature"))
         pm.Deterministic("sigma", sd / pt.sqrt(precision), dims="feature")

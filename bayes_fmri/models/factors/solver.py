@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bayes_fmri._runtime.kernels import thread_count
@@ -137,10 +136,6 @@ def solve(
             run.try_move(move)
         run.climb(1)
         runs.append(run)
-    import os
-
-    if os.environ.get("DBG"):
-        print([round(r.state.objective) for r in runs], lead)
     best = runs[-1] if runs[-1].state.objective > runs[0].state.objective + lead else runs[0]
     del run, runs
     best.finish()

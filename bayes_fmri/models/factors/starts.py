@@ -154,11 +154,11 @@ def _varimax(loadings: Array) -> Array:
         return rotation
     loadings = strongest_voxels(loadings)
     best = 0.0
-    for _ in range(100):
+    for _ in range(30):
         rotated = rotation @ loadings
         left, values, right = np.linalg.svd((rotated * rotated * rotated) @ loadings.T)
         rotation = left @ right
-        if values.sum() < best * (1 + 1e-5):
+        if values.sum() < best * (1 + 1e-4):
             break
         best = values.sum()
     return rotation
@@ -168,4 +168,4 @@ def strongest_voxels(loadings: Array) -> Array:
     """Keep the columns that decide a rotation, so that its cost does not grow with the voxels."""
     order = np.argsort(-np.square(loadings).sum(axis=0))
     strong = order[: max(len(order) // 3, _ROTATION_VOXELS)]
-    return loadings[:, strong[:: -(-len(strong) // _ROTATION_VOXELS)]].astype(float)
+    return loadings.take(strong[:: -(-len(strong) // _ROTATION_VOXELS)], axis=1).astype(float)
