@@ -1,0 +1,1 @@
+"""Dirichlet-process clustering of domains."""

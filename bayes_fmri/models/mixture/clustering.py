@@ -1,0 +1,91 @@
+"""From a fit with no clusters to the posterior over partitions."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Effects
+from bayes_fmri.models.hierarchy.design import type_codes
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.units import evenly
+from bayes_fmri.models.mixture.channels import Channel, fit_channels, lay_out
+from bayes_fmri.models.mixture.partitions import Partitions, best_partition
+from bayes_fmri.models.mixture.profiles import Profiles, measure_profiles
+
+_MOST_ROUNDS = 4
+_SAMPLED_FEATURES = 256
+# Clusters not yet found look like correlation, so the first search overrates the evidence.
+_FIRST_OPTIMISM = 20.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The prior over partitions, and the length of the chain."""
+
+    concentration: float
+    max_clusters: int
+    n_sweeps: int
+
+
+def with_clusters(statistics: CellStatistics, labels: Array) -> CellStatistics:
+    """With the clusters as one more domain type, whose column comes last."""
+    name = "cluster"
+    while name in statistics.effects.columns:
+        name = f"latent {name}"
+    pairs = zip(statistics.domains, labels.tolist(), strict=True)
+    return replace(
+        statistics,
+        effects=Effects((*statistics.effects.types, (name,))),
+        domains=[(*domain, label) for domain, label in pairs],
+    )
+
+
+def cluster_domains(
+    plain: MarginalFit, settings: Settings, rng: np.random.Generator
+) -> tuple[Partitions, list[Channel]]:
+    """Alternate between the best partition and the weighing of the evidence, then hold the latter."""
+    n_domains = len(plain.statistics.domains)
+    prior = n_domains, settings.concentration, settings.max_clusters
+    parts = measure_profiles(plain) if n_domains > 2 else []
+    labels = np.zeros(n_domains, np.intp)
+    features = evenly(np.flatnonzero(plain.system.prior.varying), _SAMPLED_FEATURES)
+    for turn in range(_MOST_ROUNDS):
+        system = plain.system
+        if labels.any():
+            sample = with_clusters(plain.statistics.select(features), labels)
+            system = System.build(sample, "empirical")
+        channels = []
+        for part in parts:
+            found = fit_channels(part, *_variances(part, system, plain), labels, turn > 0)
+            if found and not turn:
+                hopeful = min(_FIRST_OPTIMISM * found[0].n_effective, part.n_values)
+                found = [replace(found[0], n_effective=hopeful)]
+            channels += found
+        target, correlations = lay_out(channels, *prior)
+        previous, labels = labels, best_partition(target, correlations, rng)
+        if turn and np.array_equal(previous, labels):
+            break
+    return Partitions.of(target, labels, settings.n_sweeps, rng), channels
+
+
+def _variances(part: Profiles, system: System, plain: MarginalFit) -> tuple[Array, Array]:
+    """Within clusters, each domain's own variance and the covariance from other domain types."""
+    ratios = np.exp(system.prior.location + system.prior.spread.clip(max=1.5) ** 2 / 2)
+    codes, n_domains = type_codes(plain.statistics), len(plain.statistics.domains)
+    own, shared = part.noise.copy(), np.zeros(part.gram.shape)
+    for component, ratio in zip(system.design.components, ratios, strict=True):
+        if component.columns not in codes or not (
+            component.per_condition or part.name == "baseline"
+        ):
+            continue
+        if component.per_condition and part.name == "baseline":
+            ratio /= system.design.n_conditions
+        levels = codes[component.columns]
+        if levels.max() + 1 == n_domains:
+            own += ratio
+        else:
+            shared += ratio * (levels[part.domains, None] == levels[part.domains])
+    return own / part.coverage, shared

@@ -1,0 +1,144 @@
+"""Cell means under clustered domains. Given a partition, a cluster is one more domain type."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.mixture.channels import Channel
+from bayes_fmri.models.mixture.clustering import Settings, cluster_domains, with_clusters
+from bayes_fmri.models.mixture.partitions import Partitions
+from bayes_fmri.models.mixture.posterior import MixturePosterior, regroup
+
+# The fast path averages over this many partitions at most.
+_MOST_AVERAGED = 12
+# Draws hold a matrix of co-clustering indicators for up to this many domains.
+_MOST_PAIRED = 100
+
+
+@dataclass(frozen=True)
+class MixtureFit:
+    """The posterior over partitions, and the variances given the most probable one.
+
+    Attributes
+    ----------
+    plain : MarginalFit
+        The fit with no clusters.
+    best : MarginalFit
+        The fit given the most probable partition; ``plain`` itself if that has one cluster.
+    partitions : Partitions
+    channels : list of Channel
+        The evidence behind ``partitions``.
+    settings : Settings
+    """
+
+    plain: MarginalFit
+    best: MarginalFit
+    partitions: Partitions
+    channels: list[Channel]
+    settings: Settings
+
+    @classmethod
+    def build(
+        cls,
+        plain: MarginalFit,
+        settings: Settings,
+        solve: Callable[[System], MarginalFit],
+        rng: np.random.Generator,
+    ) -> "MixtureFit":
+        """Cluster the domains of ``plain``, and fit the best partition with ``solve``."""
+        partitions, channels = cluster_domains(plain, settings, rng)
+        best, labels = plain, partitions.labels[0]
+        if labels.any():
+            best = solve(System.build(with_clusters(plain.statistics, labels), "empirical"))
+        return cls(plain, best, partitions, channels, settings)
+
+    @property
+    def labels(self) -> Array:
+        """The most probable partition."""
+        return np.asarray(self.partitions.labels[0])
+
+    @property
+    def statistics(self) -> CellStatistics:
+        """What was fitted."""
+        return self.plain.statistics
+
+    @property
+    def basis(self) -> CovariateBasis:
+        """The covariate columns."""
+        return self.plain.basis
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The variance components."""
+        return self.best.effect_names
+
+    @property
+    def dims(self) -> dict[str, Dims]:
+        """The dimensions of each estimate."""
+        dims = self.best.dims | {"cluster": ("domain",), "n_clusters": ()}
+        paired = len(self.labels) <= _MOST_PAIRED
+        return dims | ({"coclustering": ("domain", "other_domain")} if paired else {})
+
+    @cached_property
+    def averaged(self) -> Partitions:
+        """The partitions that the fast path averages over."""
+        if not self.labels.any():
+            return Partitions(self.labels[None], np.ones(1))
+        return self.partitions.thinned(_MOST_AVERAGED)
+
+    def given(self, labels: Array, n_jobs: int | None = None) -> MarginalFit:
+        """The means under another partition, at the variances of the best."""
+        if np.array_equal(labels, self.labels):
+            return self.best
+        solution = self.best.solution
+        fit = MarginalFit.at_ratios(regroup(self.best.system, labels), solution.log_ratios, n_jobs)
+        return replace(fit, solution=fit.solution._replace(noise=solution.noise))
+
+    def estimate(self, name: str) -> Array:
+        """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the variances."""
+        if name == "coclustering":
+            return self.partitions.coclustering()
+        if name in ("cluster", "n_clusters"):
+            return self.labels if name == "cluster" else self.partitions.n_clusters[0]  # type: ignore[no-any-return]
+        if name in ("tau", "sigma") or not self.labels.any():
+            return self.best.estimate(name)
+        of = name.removesuffix("_sd")
+        centre = self.best.estimate(of)
+        shift, squares = np.zeros(centre.shape), np.zeros(centre.shape)
+        for labels, weight in zip(self.averaged.labels, self.averaged.probabilities, strict=True):
+            fit = self.given(labels)
+            gap = fit.estimate(of) - centre
+            shift += weight * gap
+            if name != of:
+                squares += weight * (gap**2 + fit.estimate(name) ** 2)
+        return np.asarray(centre + shift if name == of else np.sqrt(squares - shift**2))
+
+    def placements(self, new_domains: list[Label]) -> tuple[list[Label], Array]:
+        """Each new domain in every cluster and then in one of its own, and the chances of those."""
+        if not self.labels.any():
+            return new_domains, np.ones(1)
+        chances = np.append(np.bincount(self.labels), self.settings.concentration)
+        placed = [(*domain, cluster) for domain in new_domains for cluster in range(len(chances))]
+        return placed, chances / chances.sum()
+
+    def predictive(self, new_domains: list[Label], n_jobs: int | None) -> Predictive:
+        """Given the best partition: the fitted domains, then the ``placements`` of the new ones."""
+        return self.best.predictive(self.placements(new_domains)[0], n_jobs)
+
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
+        """The posterior of a contrast in the average domain, whichever cluster that is in."""
+        return self.plain.contrast(weights, threshold, n_jobs)
+
+    def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> MixturePosterior:
+        """The posterior of some features. That of the partition comes from all of them."""
+        given_best = self.best.posterior(features, axes, n_jobs)
+        return MixturePosterior(given_best, self.partitions, "coclustering" in self.dims)

@@ -1,0 +1,270 @@
+"""Kernels that score a partition of the domains and move between partitions.
+
+In one channel the domains' profiles have covariance ``scale * (K + separation * Z Z')``, where Z
+holds the cluster indicators. Let P be the inverse of K with the fixed effects projected out, G the
+profiles' Gram matrix and ``Q = P G P / trace(P G)``. With the scale integrated out, the log Bayes
+factor against a single cluster is
+
+    -n_effective / 2 * (log det M + rank * log(1 - separation * trace(M^-1 Z'QZ))),
+
+where ``M = I + separation * Z'PZ``. So a partition needs only the sums of P and Q over each pair
+of clusters, and its cost does not depend on the number of features or classes.
+"""
+
+from math import lgamma
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import REORDER, kernel
+
+
+class Target(NamedTuple):
+    """The posterior over partitions, laid out for the kernels."""
+
+    pairs: Array  # (n_domains, n_domains, 2 * n_channels) each channel's P, then each one's Q
+    n_effective: Array  # (n_channels,)
+    rank: Array  # (n_channels,) of P
+    separations: Array  # (n_channels, n_steps) equally likely, if the channel separates at all
+    similarity: Array  # (n_domains, n_domains) rough log odds, which only guide proposals
+    log_concentration: float
+    max_clusters: int
+
+
+class Tally(NamedTuple):
+    """A partition and its sums. A cluster of size zero is a free slot."""
+
+    labels: Array  # (n_domains,)
+    sizes: Array  # (max_clusters,)
+    sums: Array  # (max_clusters, max_clusters, 2 * n_channels)
+
+
+@kernel()
+def log_posteriors(target: Target, partitions: Array) -> Array:
+    """The unnormalised log posterior of each row of ``partitions``."""
+    out = np.empty(len(partitions))
+    for index in range(len(partitions)):
+        out[index] = _log_posterior(target, _tally(target, partitions[index]))
+    return out
+
+
+@kernel()
+def cut_tree(merges: Array, max_clusters: int) -> Array:
+    """The partitions into 1, 2, ... clusters that a SciPy linkage passes through."""
+    n_domains = len(merges) + 1
+    cuts = np.empty((max_clusters, n_domains), np.intp)
+    nodes = np.arange(n_domains)
+    for step in range(n_domains):
+        if n_domains - step <= max_clusters:
+            _renumber(nodes, cuts[n_domains - step - 1])
+        for domain in range(n_domains if step < len(merges) else 0):
+            if nodes[domain] == merges[step, 0] or nodes[domain] == merges[step, 1]:
+                nodes[domain] = n_domains + step
+    return cuts
+
+
+@kernel()
+def walk(
+    target: Target, start: Array, n_sweeps: int, rng: np.random.Generator, greedy: bool
+) -> tuple[Array, Array]:
+    """The partition after each sweep, and its log posterior.
+
+    A sweep reassigns every domain by collapsed Gibbs sampling and proposes a split or a merge.
+    A ``greedy`` walk takes each domain's best cluster instead, and ends when none moves.
+    """
+    n_domains, n_slots = len(start), target.max_clusters
+    tally = _tally(target, start)
+    visited, heights = np.empty((n_sweeps, n_domains), np.intp), np.empty(n_sweeps)
+    height = _log_posterior(target, tally)
+    # A domain's options hold until another domain moves, so a settled chain costs almost nothing.
+    options, scored_at, n_moves = np.empty((n_domains, n_slots)), np.full(n_domains, -1), 0
+    for sweep in range(n_sweeps):
+        before = n_moves
+        for domain in range(n_domains):
+            if scored_at[domain] != n_moves:
+                _score_options(target, tally, domain, height, options[domain])
+            own = choice = tally.labels[domain]
+            best = -np.inf
+            for slot in range(n_slots):
+                value = options[domain, slot]
+                if value > height - 40:
+                    value += 1e-9 * (slot == own) if greedy else -np.log(-np.log(rng.random()))
+                    if value > best:
+                        best, choice = value, slot
+            if choice != own:
+                links = _links(target, tally, domain)
+                _shift(target, tally, domain, links, own, -1)
+                _shift(target, tally, domain, links, choice, 1)
+                height, n_moves = options[domain, choice], n_moves + 1
+            scored_at[domain] = n_moves
+        if not greedy and sweep % (1 + n_domains**2 // 40_000) == 0:
+            labels = tally.labels.copy()
+            log_ratio = _propose(target, labels, tally.sizes, rng)
+            if log_ratio > -np.inf:
+                proposal = _tally(target, labels)
+                proposed = _log_posterior(target, proposal)
+                if np.log(rng.random()) < proposed - height + log_ratio:
+                    tally, height, n_moves = proposal, proposed, n_moves + 1
+        _renumber(tally.labels, visited[sweep])
+        heights[sweep] = height
+        if greedy and n_moves == before:
+            return visited[: sweep + 1], heights[: sweep + 1]
+    return visited, heights
+
+
+@kernel()
+def _propose(target: Target, labels: Array, sizes: Array, rng: np.random.Generator) -> float:
+    """Split the cluster of two random domains, or merge their two. Returns the log Hastings ratio.
+
+    The other members join one or the other in random order, by their similarity to each side.
+    """
+    n_domains = len(labels)
+    order = np.arange(n_domains)
+    for position in range(n_domains):
+        swap = position + int(rng.random() * (n_domains - position))
+        order[position], order[swap] = order[swap], order[position]
+    kept, other = labels[order[0]], labels[order[1]]
+    split = kept == other
+    if split:
+        other = _free_slot(sizes)
+        if other < 0:
+            return -np.inf
+        labels[order[1]] = other
+    closeness, counts, log_chance = np.zeros((2, n_domains)), np.zeros(2), 0.0
+    for position, domain in enumerate(order):
+        if labels[domain] != kept and labels[domain] != other:
+            continue
+        side = min(position, 1)
+        if position > 1:
+            gap = closeness[1, domain] / counts[1] - closeness[0, domain] / counts[0]
+            odds = counts[1] / counts[0] * np.exp(min(max(gap, -30.0), 30.0))
+            side = int(rng.random() * (1 + odds) < odds if split else labels[domain] == other)
+            log_chance += np.log((odds if side else 1.0) / (1 + odds))
+        labels[domain] = other if split and side else kept
+        counts[side] += 1
+        for neighbour in range(n_domains):
+            closeness[side, neighbour] += target.similarity[domain, neighbour]
+    return -log_chance if split else log_chance
+
+
+@kernel()
+def _score_options(target: Target, tally: Tally, domain: int, height: float, out: Array) -> None:
+    """The log posterior with ``domain`` in each cluster, or in a new one."""
+    own, links = tally.labels[domain], _links(target, tally, domain)
+    _shift(target, tally, domain, links, own, -1)
+    new = own if tally.sizes[own] == 0 else _free_slot(tally.sizes)
+    for slot in range(len(out)):
+        out[slot] = height if slot == own else -np.inf
+        if slot != own and (tally.sizes[slot] > 0 or slot == new):
+            _shift(target, tally, domain, links, slot, 1)
+            out[slot] = _log_posterior(target, tally)
+            _shift(target, tally, domain, links, slot, -1)
+    _shift(target, tally, domain, links, own, 1)
+
+
+@kernel(fastmath=REORDER)
+def _log_posterior(target: Target, tally: Tally) -> float:
+    n_channels, n_steps = target.separations.shape
+    used, size, log_prior = np.empty(len(tally.sizes), np.intp), 0, 0.0
+    for slot, members in enumerate(tally.sizes):
+        if members > 0:
+            used[size], size = slot, size + 1
+            log_prior += target.log_concentration + lgamma(members)
+    if size == 1 or n_channels == 0:
+        return log_prior
+    # Every separation of every channel is a lane of one symmetric elimination.
+    n_lanes = n_channels * n_steps
+    matrix, squares = np.empty((size, size, n_lanes)), np.empty((size, size, n_lanes))
+    for i in range(size):
+        for j in range(i + 1):
+            for channel in range(n_channels):
+                precision = tally.sums[used[i], used[j], channel]
+                square = tally.sums[used[i], used[j], n_channels + channel]
+                for step in range(n_steps):
+                    separation = target.separations[channel, step]
+                    matrix[i, j, channel * n_steps + step] = separation * precision + (i == j)
+                    squares[i, j, channel * n_steps + step] = separation * square
+    lanes = np.zeros((4, n_lanes))
+    log_det, det, explained, fit = lanes[0], lanes[1], lanes[2], lanes[3]
+    for k in range(size):
+        for lane in range(n_lanes):
+            det[lane] = (det[lane] if k % 16 else 1.0) * matrix[k, k, lane]
+            explained[lane] += squares[k, k, lane] / matrix[k, k, lane]
+        for lane in range(n_lanes if k % 16 == 15 or k == size - 1 else 0):
+            log_det[lane] += np.log(det[lane])
+        for i in range(k + 1, size):
+            for j in range(k + 1, i + 1):
+                for lane in range(n_lanes):
+                    inverse = 1.0 / matrix[k, k, lane]
+                    left, right = matrix[i, k, lane] * inverse, matrix[j, k, lane] * inverse
+                    matrix[i, j, lane] -= left * matrix[j, k, lane]
+                    squares[i, j, lane] += left * (
+                        right * squares[k, k, lane] - squares[j, k, lane]
+                    ) - (right * squares[i, k, lane])
+    # Each non-empty set of channels is equally likely to be the one that separates the clusters.
+    total = -np.inf
+    for channel in range(n_channels):
+        best, mass = -np.inf, 0.0
+        for lane in range(channel * n_steps, (channel + 1) * n_steps):
+            left_over = target.rank[channel] * np.log(max(1.0 - explained[lane], 1e-12))
+            fit[lane] = -0.5 * target.n_effective[channel] * (log_det[lane] + left_over)
+            best = max(best, fit[lane])
+        for lane in range(channel * n_steps, (channel + 1) * n_steps):
+            mass += np.exp(fit[lane] - best) if fit[lane] > best - 40 else 0.0
+        factor = best + np.log(mass / n_steps)
+        total = np.logaddexp(total + np.logaddexp(0.0, factor), factor)
+    return float(log_prior + total - np.log(2.0**n_channels - 1))
+
+
+@kernel()
+def _tally(target: Target, labels: Array) -> Tally:
+    n_slots, width = target.max_clusters, target.pairs.shape[2]
+    sizes, sums = np.zeros(n_slots, np.intp), np.zeros((n_slots, n_slots, width))
+    for i in range(len(labels)):
+        sizes[labels[i]] += 1
+        for j in range(len(labels)):
+            for entry in range(width):
+                sums[labels[i], labels[j], entry] += target.pairs[i, j, entry]
+    return Tally(labels.copy(), sizes, sums)
+
+
+@kernel()
+def _links(target: Target, tally: Tally, domain: int) -> Array:
+    """The sums between ``domain`` and the other members of each cluster."""
+    links = np.zeros(tally.sums.shape[1:])
+    for other, slot in enumerate(tally.labels):
+        for entry in range(links.shape[1] if other != domain else 0):
+            links[slot, entry] += target.pairs[domain, other, entry]
+    return links
+
+
+@kernel()
+def _shift(target: Target, tally: Tally, domain: int, links: Array, slot: int, sign: int) -> None:
+    """Add ``domain`` to a cluster, or with a negative sign take it out."""
+    tally.labels[domain] = slot
+    for other, members in enumerate(tally.sizes):
+        for entry in range(links.shape[1] if members > 0 else 0):
+            tally.sums[slot, other, entry] += sign * links[other, entry]
+            tally.sums[other, slot, entry] += sign * links[other, entry]
+    for entry in range(links.shape[1]):
+        tally.sums[slot, slot, entry] += sign * target.pairs[domain, domain, entry]
+    tally.sizes[slot] += sign
+
+
+@kernel()
+def _free_slot(sizes: Array) -> int:
+    for slot, members in enumerate(sizes):
+        if members == 0:
+            return slot
+    return -1
+
+
+@kernel()
+def _renumber(labels: Array, out: Array) -> None:
+    """Number clusters in order of appearance, so that equal partitions have equal labels."""
+    number, n_seen = np.full(2 * len(labels), -1), 0
+    for domain, label in enumerate(labels):
+        if number[label] < 0:
+            number[label], n_seen = n_seen, n_seen + 1
+        out[domain] = number[label]

@@ -1,0 +1,98 @@
+"""Each domain's profile: how its cell means depart from the population's, in units of the noise.
+
+A profile has two parts, the domain's mean over classes (its baseline) and what is left of each
+class (its pattern). Clustering needs only their inner products.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri.models.hierarchy.batch import take_features
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """One part of the profiles of the domains that have it.
+
+    Attributes
+    ----------
+    name : {"baseline", "pattern"}
+    domains : ndarray of shape (n,)
+        Positions among all the domains.
+    gram : ndarray of shape (n, n)
+        Inner products, per value.
+    n_values : int
+        The length of a profile: an upper bound on the independent values in it.
+    noise : ndarray of shape (n,)
+        The variance that trial noise gives each value.
+    coverage : ndarray of shape (n,)
+        The share of the values that a domain has. The rest count as zero, and the profile is
+        divided by this share, which keeps its inner products unbiased.
+    fixed : ndarray of shape (n, n_fixed)
+        Columns whose effects are fitted without any prior: a constant, and covariates.
+    """
+
+    name: str
+    domains: Array
+    gram: Array
+    n_values: int
+    noise: Array
+    coverage: Array
+    fixed: Array
+
+
+def measure_profiles(fit: MarginalFit) -> list[Profiles]:
+    """The baselines and the patterns, from a fit with no clusters."""
+    system, statistics = fit.system, fit.statistics
+    n_domains, n_conditions, n_features = statistics.means.shape
+    n_varying = int(system.prior.varying.sum())
+    if not n_varying:
+        return []
+    scale = system.prior.varying / np.sqrt(system.prior.noise_guess)
+    class_means, slopes = np.split(fit.solution.fixed, [n_conditions])
+    covariates = system.equations.covariate_means
+    grams = np.zeros((2, n_domains, n_domains))
+    n_present, inverse_counts = np.zeros((2, n_domains)), np.zeros((2, n_domains))
+    within, within_df = np.zeros(n_domains), np.zeros(n_domains)
+    for block in blocks(n_features, max(2**16 // (n_domains * n_conditions), 256)):
+        counts = take_features(statistics.counts, block)
+        present = counts > 0
+        gaps = statistics.means[..., block] - class_means[:, block]
+        if len(slopes):
+            adjustment = (take_features(covariates, block) * slopes[:, block]).sum(axis=1)
+            gaps -= adjustment.reshape(gaps.shape)
+        gaps *= scale[block]
+        n_classes = present.sum(axis=1)
+        divisor = np.maximum(n_classes, 1)
+        baseline = np.sum(gaps if present.all() else gaps * present, axis=1) / divisor
+        gaps -= baseline[:, None]
+        pattern = (gaps if present.all() else gaps * present).reshape(n_domains, -1)
+        grams += baseline @ baseline.T, pattern @ pattern.T
+
+        varying = system.prior.varying[block].astype(float)
+        varying = varying if counts.shape[2] > 1 else varying.sum(keepdims=True)
+        inverse = (present / np.where(present, counts, 1.0)).sum(axis=1) / divisor
+        n_present += (n_classes > 0) @ varying, (divisor - 1) @ varying
+        inverse_counts += (inverse / divisor) @ varying, (inverse * (divisor - 1)) @ varying
+        within += (statistics.squares[..., block] @ scale[block] ** 2).sum(axis=1)
+        within_df += (counts - present).sum(axis=1) @ varying
+
+    noise_level = (within + n_varying) / (within_df + n_varying)
+    weights = statistics.cell_counts[:, :, None]
+    cell_covariates = covariates.mean(axis=2).reshape(n_domains, n_conditions, len(slopes))
+    domain_covariates = (weights * cell_covariates).sum(axis=1) / np.maximum(weights.sum(axis=1), 1)
+    parts = []
+    for part, name in enumerate(("baseline", "pattern")):
+        domains = np.flatnonzero(n_present[part])
+        n_values = n_varying * (n_conditions - 1 if part else 1)
+        coverage = n_present[part, domains] / max(n_values, 1)
+        gram = grams[part][np.ix_(domains, domains)] / np.outer(coverage, coverage) / n_values
+        noise = (noise_level * inverse_counts[part])[domains] / n_present[part, domains]
+        fixed = np.c_[np.ones(len(domains)), domain_covariates[domains, : 0 if part else None]]
+        if len(domains) > 2:
+            parts.append(Profiles(name, domains, gram, n_values, noise, coverage, fixed))
+    return parts
