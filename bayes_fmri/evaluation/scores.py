@@ -197,5 +197,7 @@ def with_errors(summary: pd.DataFrame) -> pd.DataFrame:
         return f"{value:.3f}" if np.isnan(error) else f"{value:.3f} ± {error:.3f}"
 
     names = [name for name in summary if f"{name}_se" in summary]
+    if "accuracy" in names and np.allclose(summary["accuracy"], summary["balanced_accuracy"]):
+        names.remove("balanced_accuracy")
     cells = {name: [*map(cell, summary[name], summary[f"{name}_se"])] for name in names}
     return pd.DataFrame(cells, summary.index)

@@ -85,4 +85,6 @@ def _mine() -> Figure:
     print(f"{scans}\nPlanted groups: {planted}\n{groups.round(3).to_string(index=False)}")
     pair = planted[1]
     intervals = lamina(scans, min_length=30, threshold=0.9, pairs=[pair])
-    return plot_intervals(scans, pair, intervals)
+    figure, axes = plt.subplots(figsize=(9, 3), layout="constrained")
+    plot_intervals(scans, pair, intervals, ax=axes)
+    return figure
