@@ -1,5 +1,6 @@
 """Posterior maps on a brain, drawn by nilearn."""
 
+import warnings
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -78,5 +79,7 @@ def plot_posterior_map(
         box = panel.get_position()
         figure.text(box.x0, box.y1, title, va="bottom", parse_math=False)
         settings = {**shared, **style, "threshold": 1e-9 * (np.abs(values).max() or 1), **options}
-        plotting.plot_stat_map(space.to_image(values), figure=figure, axes=panel, **settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "empty mask")  # No discoveries: the title says so.
+            plotting.plot_stat_map(space.to_image(values), figure=figure, axes=panel, **settings)
     return figure

@@ -5,7 +5,6 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import comb
 
 from bayes_fmri import Graph, Parcels
-
 from bayes_fmri.models.spatial.residuals import NoiseBands
 from bayes_fmri.models.spatial.solver import Cells, Term, fit_fields
 

@@ -10,7 +10,6 @@ from scipy.spatial.transform import Rotation
 
 from bayes_fmri import Graph, Parcels
 
-
 MASK = np.random.default_rng(0).random((5, 6, 4)) < 0.7
 VOXELS = np.argwhere(MASK)
 SIDES = np.array([2.0, 2.0, 5.0])

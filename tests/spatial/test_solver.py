@@ -3,7 +3,6 @@ import pytest
 from scipy.optimize import minimize
 
 from bayes_fmri import Graph, Parcels
-
 from bayes_fmri.models.spatial import basis, chebyshev
 from bayes_fmri.models.spatial.residuals import NoiseBands
 from tests.spatial import naive

@@ -45,6 +45,11 @@ class HierarchicalModel(FittedHierarchy):
     def _read_examples(self, X: Any, domains: Any, *, reset: bool, table: Any = None) -> Batch:
         """Check examples that have no class yet. ``table`` holds the index, if not ``X``."""
         values = check_features(self, X, reset=reset)
+        # After the first fit, scikit-learn itself compares columns that have names.
+        if self.spatial is not None and (reset or not hasattr(self, "feature_names_in_")):
+            from bayes_fmri.models.spatial.alignment import check_alignment
+
+            check_alignment(self.spatial, X, values.shape[1])
         names = self._covariate_names()
         effects = self.effects if reset else self.statistics_.effects
         found = read_domains(X if table is None else table, domains, len(values), effects, names)
@@ -104,7 +109,7 @@ class HierarchicalModel(FittedHierarchy):
     def _fit_statistics(self, statistics: CellStatistics) -> None:
         self._check_settings(statistics)
         self.statistics_ = statistics
-        self.domain_units_ = np.ones(len(statistics.domains))
+        self.domain_units_ = self.domain_noise_ = np.ones(len(statistics.domains))
         known_noise = None
         if statistics.n_weighted:  # Precisions become multiples of the typical example's.
             precision = statistics.counts.sum(axis=(0, 1)) / statistics.n_weighted
@@ -115,9 +120,16 @@ class HierarchicalModel(FittedHierarchy):
             self.domain_units_ = domain_units(statistics)
             if (self.domain_units_ != 1).any():
                 statistics = statistics.scaled(np.ones(1), self.domain_units_[:, None])
+            self.domain_noise_ = self._domain_noise(statistics)
+            if (self.domain_noise_ != 1).any():
+                statistics = statistics.scaled(1 / self.domain_noise_[:, None], np.ones(1))
         if self.method == "marginal":
             check_identifiable(statistics)
         self.means_fit_ = self._fit_means(statistics, known_noise)
+
+    def _domain_noise(self, statistics: CellStatistics) -> Array:
+        """Each domain's noise variance in units of sigma squared."""
+        return np.ones(len(statistics.domains))
 
     def _fit_means(self, statistics: CellStatistics, known_noise: Array | None) -> MeansFit:
         if self.method != "marginal":
@@ -196,7 +208,7 @@ class HierarchicalModel(FittedHierarchy):
             )
         batch = batch.take(slice(None), features)
         refuse_infinity(batch.values)
-        noise_factor = np.ones((1, 1))
+        noise_factor = np.sqrt(self.domain_noise_[domains, None])
         if batch.weights is not None:
             sigma = self.means_fit_.estimate("sigma").reshape(-1, statistics.n_features)
             noise_factor = batch.weights**-0.5 / np.nanmax(sigma[:, features], axis=0)

@@ -1,12 +1,9 @@
 """From a hierarchical model's statistics and design to the spatial solver's cells and terms."""
 
 import numpy as np
-import pandas as pd
 from scipy.special import polygamma
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.data.graph import Graph
-from bayes_fmri.data.parcels import Parcels
 from bayes_fmri.models.hierarchy.design import Design
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.spatial.solver import Term
@@ -70,36 +67,34 @@ def observations(system: System, live: Array) -> tuple[Array, Array, Array, Arra
     return rows, maps, counts, precision
 
 
-def moderate(variance: Array, freedom: float) -> Array:
+def residual_variance(system: System, live: Array) -> tuple[Array, float]:
+    """Each live feature's unbiased variance within cells, and its degrees of freedom."""
+    equations = system.equations
+    freedom = np.maximum(system.statistics.cell_counts - 1, 0).sum()
+    squares = equations.squares.sum(axis=0)[live]
+    if system.design.n_covariates:
+        scatter, cross = (
+            equations.covariate_products[:, :-1, live[0]],
+            equations.covariate_products[:, -1, live],
+        )
+        slopes, _, rank, _ = np.linalg.lstsq(scatter, cross, rcond=1e-9)
+        squares, freedom = squares - np.vecdot(slopes, cross, axis=0), freedom - rank
+    if system.statistics.n_weighted or freedom < 1 or not squares.max() > 0:
+        return np.zeros(len(live)), 0.0
+    return squares / freedom, float(freedom)
+
+
+def moderate(variance: Array, unbiased: Array, freedom: float) -> Array:
     """Shrink estimated variances towards their common value, by the share that is sampling error.
 
-    The shrinkage is the same for all, so variances that vary smoothly still do.
+    The shrinkage is the same for all, so variances that vary smoothly still do. Their overall size
+    comes from ``unbiased``: thousands of features would take a bias of 1% for a rough effect.
     """
-    logs = np.log(variance)
-    kept = max(0.0, 1 - float(polygamma(1, max(freedom, 1) / 2)) / max(logs.var(), 1e-300))
+    logs, error = np.log(variance), float(polygamma(1, max(freedom, 1) / 2))
+    kept = max(0.0, 1 - error / max(logs.var(), 1e-300))
     shrunk = np.exp(kept * (logs - logs.mean()))
-    return np.asarray(shrunk * np.mean(variance / shrunk))
-
-
-def check_order(structure: Graph | Parcels, names: Array | None) -> None:
-    """Refuse columns whose names show that they are not the graph's nodes in order."""
-    graph = structure.graph if isinstance(structure, Parcels) else structure
-    if names is None:
-        return
-    labels = pd.Series(names, dtype=str).str.replace(r"^.*__", "", regex=True)
-    if labels.str.fullmatch(r"\d+_\d+_\d+").all() and graph and graph.voxels is not None:
-        expected = ["{}_{}_{}".format(*voxel) for voxel in graph.voxels.tolist()]
-    elif set(labels) == {f"x{column}" for column in range(len(labels))}:
-        # scikit-learn's names for the columns of an array that a transformer has reordered.
-        expected = [f"x{column}" for column in range(len(labels))]
-    else:
-        return
-    if (wrong := np.flatnonzero(labels != expected)).size:
-        raise ValueError(
-            f"Column {wrong[0]} of X is {labels[wrong[0]]!r}, but that node of the spatial graph is "
-            f"{expected[wrong[0]]!r}. The columns were reordered or come from another mask: "
-            "restore their order, or pass spatial=graph.subgraph(order)."
-        )
+    # The last factor allows for the shrunk values having followed part of that error.
+    return np.asarray(shrunk * np.mean(unbiased / shrunk) * np.exp(kept * error))
 
 
 def _uneven(system: System) -> str:

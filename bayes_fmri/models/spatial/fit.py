@@ -18,7 +18,7 @@ from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
-from bayes_fmri.models.spatial.cells import check_order, grid_terms, moderate, observations
+from bayes_fmri.models.spatial.cells import grid_terms, moderate, observations, residual_variance
 from bayes_fmri.models.spatial.scoring import class_scores
 from bayes_fmri.models.spatial.solver import Cells, FieldPosterior, Term, fit_fields
 from bayes_fmri.models.spatial.spectra import (
@@ -61,21 +61,21 @@ class SpatialFit:
     @classmethod
     def build(cls, plain: MarginalFit) -> "SpatialFit":
         """Fit the maps, taking each feature's noise variance from the non-spatial fit."""
-        system, statistics, bands = plain.system, plain.statistics, plain.statistics.bands
+        system, bands = plain.system, plain.statistics.bands
         if bands is None:
             raise ValueError("These statistics were summarised without spatial=. Summarise again.")
         structure = bands.structure
-        check_order(structure, statistics.feature_names)
         (live,) = np.nonzero(plain.solution.noise > 0)
         if len(live) < 2:
             raise ValueError("spatial= needs at least two features that vary.")
         rows, maps, counts, precision = observations(system, live)
         variance = plain.solution.noise[live] / precision
         known = bool(np.isinf(system.prior.noise_df).all())
-        cell_counts = statistics.cell_counts
-        freedom = 0.0 if statistics.n_weighted else np.maximum(cell_counts - 1, 0).sum()
-        if not known:
-            variance = moderate(variance, freedom or len(maps) - system.design.n_fixed)
+        within, freedom = residual_variance(system, live)
+        if freedom and not known:
+            variance = moderate(variance, within, freedom)
+        elif not known:
+            variance = moderate(variance, variance, len(maps) - system.design.n_fixed)
         part = structure if len(live) == len(structure) else structure.subgraph(live)
         residuals = replace(bands, structure=part, squares=bands.squares[:, live])
         cells = Cells(maps, counts, np.sqrt(variance), residuals, freedom, known)

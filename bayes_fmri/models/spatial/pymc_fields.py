@@ -101,7 +101,7 @@ class Fields:
         )
 
     def _field(self, name: str, kappa: Any, order: int, blur: bool, shape: tuple[int, int]) -> Any:
-        """Maps with precision proportional to ``(kappa + L) ** order``, over the colour if blurred."""
+        """Maps whose precision goes as ``(kappa + L) ** order``, over the colour if blurred."""
         if not order and not blur:
             return pm.Normal(name, shape=shape)
         noise = self.spectra.noise

@@ -45,9 +45,10 @@ class NoiseBands:
         return cls(structure, _band_squares(structure, maps - means[:, None]), float(means @ means))
 
     @classmethod
-    def measure(cls, spatial: object, values: Array, cells: Array, means: Array) -> "NoiseBands":
+    def measure(
+        cls, structure: Graph | Parcels, values: Array, cells: Array, means: Array
+    ) -> "NoiseBands":
         """Summarise the rows ``values`` about the ``means`` of their ``cells``."""
-        structure = checked(spatial, values.shape[1])
         if isinstance(structure, Parcels):
             structure = structure.learn(np.nan_to_num(values))
         (rows,) = np.nonzero(np.bincount(cells)[cells] > 1)
@@ -59,7 +60,7 @@ class NoiseBands:
         return total
 
     def plus(self, other: "NoiseBands", gaps: Array) -> "NoiseBands":
-        """Both batches together; ``gaps`` holds the scaled difference in each shared cell's mean."""
+        """Both batches together; ``gaps`` holds each shared cell's scaled change of mean."""
         if not _same(self.structure, other.structure):
             raise ValueError(
                 "These examples cannot be combined: their graphs or parcels differ. Parcels from "
@@ -87,22 +88,6 @@ class NoiseBands:
 
     def _with(self, other: "NoiseBands") -> "NoiseBands":
         return replace(self, squares=self.squares + other.squares, level=self.level + other.level)
-
-
-def checked(spatial: object, n_features: int) -> Graph | Parcels:
-    """``spatial``, if it is a graph or parcels with one node for each feature."""
-    if not isinstance(spatial, Graph | Parcels):
-        raise TypeError(
-            f"spatial must be a Graph or Parcels, not {type(spatial).__name__}. Build one with "
-            "Graph.from_mask, from_coords, from_mesh or from_adjacency."
-        )
-    if len(spatial) != n_features:
-        raise ValueError(
-            f"The spatial graph has {len(spatial):,} nodes but X has {n_features:,} features. "
-            "Build it from the mask that X was read with. If features were selected first, as in "
-            "a Pipeline, drop that step or pass spatial=graph.subgraph(selected)."
-        )
-    return spatial
 
 
 def n_bands(structure: Graph | Parcels) -> int:

@@ -89,7 +89,7 @@ class Spectra:
         return self._profiles(self.eigenvalues)
 
     def _profiles(self, eigenvalues: Array) -> tuple[Array, Array]:
-        """The noise's colour, and the shapes (2, n_points, n_terms) of the smooth and rough fields."""
+        """The noise's colour, and the smooth and rough shapes (2, n_points, n_terms)."""
         colour = self.noise.colour(eigenvalues)
         blurs = self.strengths[:, [SMOOTH_BLUR, ROUGH_BLUR]].T[:, None]
         profiles = colour[:, None] ** blurs

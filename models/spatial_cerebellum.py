@@ -1,0 +1,94 @@
+"""Spatial priors on mdtb_cerebellum: subject maps, decoding and false discoveries."""
+
+import nibabel
+import numpy as np
+import pandas as pd
+from sklearn.metrics import log_loss
+
+from bayes_fmri import Graph, Parcels
+from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
+from benchmarks.datasets import data_folder, load_arrays
+from benchmarks.harness import report
+from benchmarks.spatial import WIDTHS, Brain
+
+FOLDS, FLIPS = 4, 60
+
+
+def load():
+    """Maps of shape (half, subject, condition, voxel), and the mask."""
+    data = load_arrays("mdtb_cerebellum")
+    order = np.lexsort((data["y"], data["subject"], data["run"]))
+    mask = nibabel.load(data_folder() / "mdtb_cerebellum" / "mask.nii.gz")
+    return data["X"][order].reshape(2, 24, 29, -1), mask
+
+
+def rows(maps, chosen):
+    """X, y and domains of the (half, subject) pairs marked in ``chosen``."""
+    half, subject, condition = (index[chosen].ravel() for index in np.indices(maps.shape[:3]))
+    domains = pd.DataFrame({"subject": subject, "run": half})
+    return maps[chosen].reshape(-1, maps.shape[-1]), condition, domains
+
+
+def folds():
+    """Every subject's half 1 and the other subjects' half 2 train; the rest test."""
+    for fold in range(FOLDS):
+        test = np.zeros((2, 24), dtype=bool)
+        test[1, fold::FOLDS] = True
+        yield ~test, test
+
+
+def map_scores(name, predicted, held_out):
+    each = [
+        np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(predicted, held_out, strict=True)
+    ]
+    explained = 1 - np.mean((predicted - held_out) ** 2) / held_out.var()
+    return {"maps": name, "R2": float(explained), "correlation": np.mean(each)}
+
+
+def subject_maps(maps, brain, priors):
+    first = np.arange(2)[:, None].repeat(24, axis=1) == 0
+    for name, spatial in priors.items():
+        theta = HierarchicalGNB(spatial=spatial).fit(*rows(maps, first)).theta_.values
+        yield map_scores(f"{name}, half 1 alone", theta, maps[1])
+        for train, test in folds():
+            fitted = HierarchicalGNB(spatial=spatial).fit(*rows(maps, train))
+            theta[test[1]] = fitted.theta_.values[test[1]]
+        yield map_scores(f"{name}, with others' half 2", theta, maps[1])
+    smoothed = [map_scores(f"smoothing, {w} mm", brain.smooth(maps[0], w), maps[1]) for w in WIDTHS]
+    for score in ("R2", "correlation"):  # The peer may pick its width on the test half.
+        yield max(smoothed, key=lambda row: row[score])
+
+
+def decoding(maps, priors):
+    for model in (HierarchicalGNB, HierarchicalLDA):
+        for name, spatial in priors.items():
+            scores = []
+            for train, test in folds():
+                X, y, domains = rows(maps, test)
+                proba = model(spatial=spatial).fit(*rows(maps, train)).predict_proba(X, domains)
+                scores.append([np.mean(proba.argmax(axis=1) == y), log_loss(y, proba)])
+            accuracy, loss = np.mean(scores, axis=0)
+            yield {"model": model.__name__, "prior": name, "accuracy": accuracy, "log loss": loss}
+
+
+def false_discoveries(maps, priors):
+    """Each subject's contrast gets a random sign, so every population effect is null."""
+    for name, spatial in priors.items():
+        rng, found = np.random.default_rng(0), []
+        for _ in range(FLIPS):
+            first, second = rng.choice(29, 2, replace=False)
+            flipped = (maps[:, :, first] - maps[:, :, second]) * rng.choice([-1, 1], (24, 1))
+            model = HierarchicalNormal(spatial=spatial)
+            result = model.fit(np.vstack(flipped), np.tile(np.arange(24), 2)).contrast()
+            found.append([result["discovery"].any(), (result["probability"] > 0.95).mean()])
+        any_found, exceeding = np.mean(found, axis=0)
+        yield {"prior": name, "maps with a discovery": any_found, "voxels with P > 0.95": exceeding}
+
+
+if __name__ == "__main__":
+    maps, mask = load()
+    graph = Graph.from_mask(mask)
+    priors = {"non-spatial": None, "GMRF": graph, "parcels": Parcels.from_clustering(graph, 200)}
+    report("Half 2 from half 1", list(subject_maps(maps, Brain(mask.get_fdata(), 3), priors)))
+    report("Decoding 29 conditions", list(decoding(maps, priors)))
+    report(f"{FLIPS} sign-flipped contrasts", list(false_discoveries(maps, priors)))

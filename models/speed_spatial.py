@@ -1,0 +1,147 @@
+"""Time of the spatial models: against SpaceNet, against conjugate gradients, and by interface.
+
+Name parts to run only those: ``python -m models.speed_spatial spacenet whole_brain interfaces``.
+"""
+
+import sys
+import time
+import tracemalloc
+import warnings
+
+import numpy as np
+from nilearn.datasets import load_mni152_brain_mask
+from nilearn.decoding import SpaceNetClassifier
+from scipy import sparse
+from scipy.sparse.linalg import cg
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from bayes_fmri import Graph, Parcels
+from bayes_fmri.data import simulate_study
+from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
+from benchmarks.harness import report, seconds
+from benchmarks.spatial import Brain, trials
+from models.spatial_cerebellum import load, rows
+
+
+def timed(function):
+    start = time.perf_counter()
+    result = function()
+    return result, time.perf_counter() - start
+
+
+def mni(size):
+    return Brain(load_mni152_brain_mask(resolution=size).get_fdata(), size)
+
+
+def race(name, mask, train, test):
+    """Fit and predict for new subjects. Our time includes building the graph."""
+    (X, y, subject), (X_new, y_new, subject_new) = train, test
+    images, new_images = (Graph.from_mask(mask).to_image(values) for values in (X, X_new))
+    with warnings.catch_warnings(action="ignore"):
+        peer = SpaceNetClassifier(penalty="graph-net", mask=mask, n_jobs=2)
+        guess, peer_time = timed(lambda: peer.fit(images, y).predict(new_images))
+    row = {"problem": name, "SpaceNet (s)": peer_time, "its accuracy": np.mean(guess == y_new)}
+    for label, model in (("GNB", HierarchicalGNB), ("LDA", HierarchicalLDA)):
+        guess, own = timed(
+            lambda model=model: (
+                model(spatial=Graph.from_mask(mask)).fit(X, y, subject).predict(X_new, subject_new)
+            )
+        )
+        row |= {f"{label} (s)": own, f"{label} ratio": peer_time / own}
+        row[f"{label} accuracy"] = np.mean(guess == y_new)
+    return row
+
+
+def spacenet():
+    (maps, mask), rng, results = load(), np.random.default_rng(0), []
+    held_out = np.tile(np.arange(24) >= 16, (2, 1))
+    for pair in (rng.choice(29, 2, replace=False) for _ in range(3)):
+        problem = rows(maps[:, :, pair], ~held_out), rows(maps[:, :, pair], held_out)
+        results.append(race("mdtb_cerebellum, {} against {}".format(*pair), mask, *problem))
+    brain = mni(3)
+    theta = 0.05 * brain.fields(rng, (2,), 12) + 0.05 * brain.fields(rng, (28, 2), 12)
+    X, y, subject = trials(theta, brain.fields(rng, (4, 28, 2), 6))
+    problem = [(X[part], y[part], subject[part]) for part in (subject < 8, subject >= 8)]
+    results.append(race("simulated 3 mm brain", brain.image, *problem))
+    report("Against graph-net SpaceNetClassifier on both cores, 64 training examples", results)
+
+
+def whole_brain():
+    results = []
+    for size, unequal in ((4, False), (3, False), (3, True), (2, False)):
+        brain, rng = mni(size), np.random.default_rng(0)
+        theta = 0.4 * brain.fields(rng, (2,), 12) + 0.25 * brain.fields(rng, (20, 2), 12)
+        X, y, subject = trials(theta, brain.fields(rng, (4, 20, 2), 6))
+        if unequal:
+            kept = rng.random(len(X)) < 0.8
+            X, y, subject = X[kept], y[kept], subject[kept]
+        graph = Graph.from_mask(brain.image)
+        matrix = (sparse.eye_array(len(graph)) + 30 * graph.laplacian()).tocsr()
+        jacobi, target = sparse.diags_array(1 / matrix.diagonal()), rng.standard_normal(len(graph))
+        solve = seconds(lambda a=matrix, b=target, m=jacobi: cg(a, b, rtol=1e-8, M=m), warm=False)
+        tracemalloc.start()
+        model, fit = timed(
+            lambda g=graph, data=(X, y, subject): HierarchicalGNB(spatial=g).fit(*data)
+        )
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        results.append(
+            {
+                "voxels": f"{len(graph):,}" + ", unequal counts" * unequal,
+                "one solve (s)": solve,
+                "fit (s)": fit,
+                "in solves": fit / solve,
+                "fit per voxel (us)": 1e6 * fit / len(graph),
+                "peak MB": peak,
+                "contrast (s)": timed(lambda m=model: m.contrast([1, -1]))[1],
+                "32 draws (s)": timed(lambda m=model: m.spatial_.draw([1, -1], 32))[1],
+            }
+        )
+    report("HierarchicalGNB on the MNI mask: 20 subjects, 2 classes, 4 trials of each", results)
+
+
+def jobs(study):
+    X, y, graph = study.X, study.y, Graph.from_mask(study.mask)
+    model = HierarchicalGNB(spatial=graph).fit(X, y)
+    pipeline = make_pipeline(
+        StandardScaler().set_output(transform="pandas"), HierarchicalGNB(spatial=graph)
+    )
+    return {
+        "non-spatial GNB": lambda: HierarchicalGNB().fit(X, y),
+        "Normal": lambda: HierarchicalNormal(spatial=graph).fit(X),
+        "GNB": lambda: HierarchicalGNB(spatial=graph).fit(X, y),
+        "LDA": lambda: HierarchicalLDA(spatial=graph).fit(X, y),
+        "100 parcels": lambda: HierarchicalGNB(spatial=Parcels.from_clustering(graph, 100)).fit(
+            X, y
+        ),
+        "predict": lambda: model.predict(X),
+        "Pipeline, 3 folds": lambda: cross_val_score(pipeline, X, y, cv=3),
+        "1,000 draws, 20 voxels": lambda: model.sample(features=range(20), chains=1),
+    }
+
+
+def interfaces():
+    studies = {
+        "small": {"n_subjects": 8},
+        "usual": {"n_subjects": 16, "voxel_size": 8},
+        "ten times": {"n_subjects": 16, "voxel_size": 3.7, "n_trials": 2},
+        "200 subjects": {"n_subjects": 200, "voxel_size": 12, "n_runs": 2, "n_trials": 2},
+    }
+    results = []
+    for name, settings in studies.items():
+        study = simulate_study(**settings, random_state=0)
+        times = {job: seconds(run, 1, warm=name == "small") for job, run in jobs(study).items()}
+        results.append({"study": "{}, {:,} x {:,}".format(name, *study.X.shape), **times})
+    report("Seconds, by interface", results)
+
+
+if __name__ == "__main__":
+    warm_up = simulate_study(4, voxel_size=10, random_state=0)
+    for estimator in (HierarchicalGNB, HierarchicalLDA):
+        fitted = estimator(spatial=Graph.from_mask(warm_up.mask)).fit(warm_up.X, warm_up.y)
+        fitted.predict(warm_up.X), fitted.contrast([1, -1])
+    parts = {part.__name__: part for part in (spacenet, whole_brain, interfaces)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
