@@ -1,6 +1,8 @@
 """Time both miners beside NumPy baselines and teneto, and check that the answers agree."""
 
+import sys
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
@@ -48,6 +50,8 @@ def noise(n_scans, n_volumes, n_regions, smoothing):
 
 def race_teneto(values):
     """teneto returns every window's correlation matrix, which is where mining only begins."""
+    # teneto 0.5 imports a module that nilearn has since renamed.
+    sys.modules.setdefault("nilearn.input_data", import_module("nilearn.maskers"))
     from teneto.timeseries import derive_temporalnetwork
 
     settings = {"method": "slidingwindow", "windowsize": 25, "dimord": "time,node", "report": False}

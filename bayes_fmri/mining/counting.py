@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import blocks, map_threads, thread_count
+from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.mining.bitsets import intersect_pairs, pack, row_supports
@@ -123,7 +123,7 @@ class SupportCounter:
             counter = replace(self, windowed=replace(self.windowed, columns=columns))
         n_regions = counter.windowed.n_regions
         within = GroupPairs.of(members, n_regions)
-        pieces = counter.windowed.tiles(thread_count(self.windowed.n_jobs))
+        pieces = counter.windowed.tiles(self.windowed.threads)
         return GroupWords(counter, within, pair_mask(within.pairs, n_regions), pieces)
 
     def group_units(self, members: Array) -> Array:
@@ -137,7 +137,7 @@ class SupportCounter:
         if not len(members):
             return np.zeros((n_scans, 0), dtype=np.int64)
         count = partial(self._scan_units, self.group_words(members))
-        return np.array(map_threads(count, range(n_scans), self.windowed.n_jobs))
+        return np.array(map_threads(count, range(n_scans), self.windowed.threads))
 
     def total_units(self, members: Array) -> Array:
         """The support of each group over all scans, on one thread."""
@@ -172,10 +172,12 @@ class SupportCounter:
                     pack(self.words(scan, level, tile, wanted), columns, bits[rows], offset)
 
         pieces = windowed.tiles(len(batches))
-        map_threads(fill, [(batch, tile) for batch in batches for tile in pieces], windowed.n_jobs)
+        map_threads(fill, [(batch, tile) for batch in batches for tile in pieces], windowed.threads)
         spans = self._spans(offsets, n_words) if self.by_time else NO_SPANS
         parts = blocks(len(bits), 2**22 // max(n_words, 1))
-        supports = map_threads(lambda part: row_supports(bits[part], spans), parts, windowed.n_jobs)
+        supports = map_threads(
+            lambda part: row_supports(bits[part], spans), parts, windowed.threads
+        )
         return PairTable(pairs, bits, spans, np.concatenate([np.empty(0, np.int64), *supports]))
 
     def _layout(self) -> tuple[list[slice], list[list[int]], int]:
@@ -185,7 +187,7 @@ class SupportCounter:
         """
         counts, levels = self.windowed.counts, len(self.thresholds)
         per_scan = count_pairs(self.windowed.n_regions) * levels * max(int(counts.mean()), 1)
-        share = -(-len(counts) // thread_count(self.windowed.n_jobs))
+        share = -(-len(counts) // self.windowed.threads)
         batches = blocks(len(counts), min(share, TASK_SIZE // per_scan))
         offsets, bit = [], 0
         for batch in batches:
@@ -204,8 +206,8 @@ class SupportCounter:
             return sum(self.pair_units(scan, tile) for scan in range(batch.start, batch.stop))  # type: ignore[return-value]
 
         tasks = [(batch, tile) for tile in self.windowed.tiles(len(batches)) for batch in batches]
-        for part in blocks(len(tasks), 4 * thread_count(self.windowed.n_jobs)):
-            counted = map_threads(count, tasks[part], self.windowed.n_jobs)
+        for part in blocks(len(tasks), 4 * self.windowed.threads):
+            counted = map_threads(count, tasks[part], self.windowed.threads)
             for (_, tile), units in zip(tasks[part], counted, strict=True):
                 totals[tile.pairs] += units
         return totals

@@ -12,7 +12,7 @@ from bayes_fmri.data.scans import Scans
 
 # Pair-windows in one task: 64 MB of bits and a fraction of a second, so Ctrl-C is prompt.
 TASK_SIZE = 2**29
-_WORTH_A_THREAD = 2**20
+WORTH_A_THREAD = 2**19
 
 NO_MEMBER = -1
 
@@ -54,7 +54,7 @@ def tiles(n_regions: int, n_windows: int, at_least: int = 1) -> list[Tile]:
     """Tiles of about equal work, ``at_least`` of them if there is work enough."""
     starts = _row_starts(n_regions)
     work = int(starts[-1]) * n_windows
-    count = max(-(-work // TASK_SIZE), min(at_least, work // _WORTH_A_THREAD), 1)
+    count = max(-(-work // TASK_SIZE), min(at_least, work // WORTH_A_THREAD), 1)
     edges = np.unique(np.searchsorted(starts, np.linspace(0, starts[-1], count + 1))).tolist()
     return [Tile((a, b), slice(int(starts[a]), int(starts[b]))) for a, b in pairwise(edges)]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import map_threads, thread_count
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.mining import search_kernel
 from bayes_fmri.mining.correlation import mean_correlations
 from bayes_fmri.mining.counting import PairTable, SupportCounter
@@ -36,6 +36,7 @@ _OUTPUTS = {
     "summary": search_kernel.CLOSED,
 }
 _ROUND_SECONDS = 0.25
+_ALONE_SECONDS = 0.001  # Small searches end before threads could start.
 _BUFFER = 16_384
 
 
@@ -147,10 +148,12 @@ class _Search:
         self.count = 0
         self.lock = threading.Lock()
 
-    def run(self, total: int, n_jobs: int | None) -> Found:
+    def run(self, total: int, n_jobs: int) -> Found:
         """Search in short rounds; between them the main thread can hear Ctrl-C."""
-        n_threads = min(thread_count(n_jobs), len(self.roots))
-        workers = [_Worker(self, total) for _ in range(n_threads)]
+        workers = [_Worker(self, total)]
+        if not workers[0].work(_ALONE_SECONDS):
+            return _ranked(self.parts)
+        workers += [_Worker(self, total) for _ in range(min(n_jobs - 1, len(self.roots)))]
         while workers:
             busy = map_threads(_Worker.work, workers, n_jobs)
             workers = [worker for worker, more in zip(workers, busy, strict=True) if more]
@@ -191,9 +194,9 @@ class _Worker:
         problem = search.problem
         self.stack = search_kernel.new_stack(len(problem.columns), problem.bits.shape[1], total)
 
-    def work(self) -> bool:
+    def work(self, seconds: float = _ROUND_SECONDS) -> bool:
         """Search for one round, and return whether there may be more to do."""
-        search, deadline = self.search, time.monotonic() + _ROUND_SECONDS
+        search, deadline = self.search, time.monotonic() + seconds
         while time.monotonic() < deadline:
             if self.depth < 0:
                 if (root := search.next_root()) is None:

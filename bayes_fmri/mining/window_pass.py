@@ -8,6 +8,9 @@ energy, so that for a window of n points
 with mean = sum / sqrt(n) and spread = sqrt(sum of squared deviations). Every term is at most 1 in
 size, so the float32 rounding of the left side has a bound that depends on the block's length
 alone. The few windows inside that bound are decided by ``exact_correlation``.
+
+Here and in the other kernels, unsigned indices spare numba's test for negative ones, and
+``_nrt=False`` spares a kernel that allocates nothing its atomic reference counts.
 """
 
 from typing import NamedTuple
@@ -18,13 +21,11 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
 from bayes_fmri.mining.lanes import (
     LANES,
-    add_scaled,
     flag_above,
     load,
     lowest_bit,
     splat,
     store,
-    subtract,
 )
 
 BLOCK = 32
@@ -127,34 +128,53 @@ def _standardise(
             spreads[lane] = spread if (changes > 0) & (changes < _MISSING) else np.nan
 
 
-@kernel(inline="always")
+@kernel(_nrt=False)
 def _screen(
     panels: _Panels, region: int, panel: int, positions: Array, length: int, threshold: float,
     flags: Array,
 ) -> None:  # fmt: skip
     """Flag, for ``region`` against a panel, the windows that surely pass and that might."""
-    series, means, spreads = panels
-    home, lane = region >> 5, region & 31
-    own, other = series[home], series[panel]
-    bound = np.float32(_FLOAT32_ROUNDING * (2 * (positions[-1] + length) + 32))
-    entered = left = sure = maybe = splat(0.0)
+    home, lane = np.uint64(region // LANES), np.uint64(region % LANES)
+    own, own_means, own_spreads = panels.series[home], panels.means[home], panels.spreads[home]
+    other, means, spreads = panels.series[panel], panels.means[panel], panels.spreads[panel]
+    bound = np.float32(_FLOAT32_ROUNDING * (2 * len(own) + 32))
+    high, low, limit = splat(bound), splat(-bound), np.float32(threshold)
+    entered = left = sure = maybe = splat(np.float32(0))
     for point in range(length):
-        entered = add_scaled(entered, own[np.uint64(point), lane], load(other, point * LANES))
+        entered = entered + splat(own[point, lane]) * load(other, point * LANES)
     point = 0
     for window in range(len(positions)):
         while point < positions[window]:
             ahead = point + length
-            left = add_scaled(left, own[np.uint64(point), lane], load(other, point * LANES))
-            entered = add_scaled(entered, own[np.uint64(ahead), lane], load(other, ahead * LANES))
+            left = left + splat(own[np.uint64(point), lane]) * load(other, point * LANES)
+            entered = entered + splat(own[np.uint64(ahead), lane]) * load(other, ahead * LANES)
             point += 1
-        at = (panel * BLOCK + window) * LANES
-        excess = add_scaled(subtract(entered, left), -means[home, window, lane], load(means, at))
-        needed = np.float32(-threshold) * spreads[home, window, lane]
-        excess = add_scaled(excess, needed, load(spreads, at))
-        sure = flag_above(sure, excess, bound, 1 << window)
-        maybe = flag_above(maybe, excess, -bound, 1 << window)
+        excess = entered - left - splat(own_means[window, lane]) * load(means, window * LANES)
+        excess = excess - splat(limit * own_spreads[window, lane]) * load(spreads, window * LANES)
+        sure = flag_above(sure, excess, high, 1 << window)
+        maybe = flag_above(maybe, excess, low, 1 << window)
     store(flags, 0, sure)
     store(flags, LANES, maybe)
+
+
+@kernel(_nrt=False)
+def _settle(
+    values: Array, starts: Array, length: int, threshold: float, first: int,
+    seconds: tuple[int, int], flags: Array,
+) -> None:  # fmt: skip
+    """Add to the sure ``flags`` the doubtful windows that pass in float64."""
+    any_doubt = np.uint32(0)
+    for lane in range(LANES):
+        any_doubt |= flags[lane] ^ flags[LANES + lane]
+    for second in range(seconds[0], seconds[1] if any_doubt else 0):
+        lane = second % LANES
+        doubtful = np.uint64(flags[lane] ^ flags[LANES + lane])
+        while doubtful:
+            window = lowest_bit(doubtful)
+            doubtful &= doubtful - np.uint64(1)
+            start = starts[window]
+            if exact_correlation(values, first, second, start, start + length) >= threshold:
+                flags[lane] |= 1 << window
 
 
 @kernel()
@@ -211,16 +231,10 @@ def window_pass(
                 if len(wanted) and not _any(wanted, pair, pair + end - low):
                     continue
                 _screen(panels, first, panel, positions, length, threshold, flags)
+                _settle(values, begins, length, threshold, first, (low, end), flags)
                 for second in range(low, end):
-                    word = np.uint64(flags[np.uint64(second - base)])
-                    doubtful = word ^ np.uint64(flags[np.uint64(LANES + second - base)])
-                    while doubtful:
-                        window = lowest_bit(doubtful)
-                        doubtful &= doubtful - np.uint64(1)
-                        start = begins[window]
-                        r = exact_correlation(values, first, second, start, start + length)
-                        word |= np.uint64(r >= threshold) << np.uint64(window)
-                    words[block, np.uint64(pair - offset + second - low)] = word
+                    place = np.uint64(pair - offset + second - low)
+                    words[block, place] = flags[np.uint64(second - base)]
     return words, defined
 
 

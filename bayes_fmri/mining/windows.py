@@ -12,7 +12,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.mining.correlation import median_correlation
-from bayes_fmri.mining.pairs import Tile, count_pairs, tiles
+from bayes_fmri.mining.pairs import WORTH_A_THREAD, Tile, count_pairs, tiles
 from bayes_fmri.mining.settings import Length, check_correlation, in_volumes
 from bayes_fmri.mining.window_pass import BLOCK, pairs_per_window, window_pass
 
@@ -49,7 +49,7 @@ class WindowedScans:
 
     scans: Scans
     windows: list[Windows]
-    n_jobs: int | None
+    n_jobs: int
     name: str  # What the user calls a window's length.
     remember: bool = False
     columns: Array | None = None
@@ -64,6 +64,12 @@ class WindowedScans:
         """The number of windows in each scan."""
         return np.array([len(windows.starts) for windows in self.windows])
 
+    @cached_property
+    def threads(self) -> int:
+        """``n_jobs``, or one if a pass over the windows ends sooner than threads could start."""
+        work = int(self.counts.sum()) * max(count_pairs(self.n_regions), BLOCK**2)
+        return self.n_jobs if work >= WORTH_A_THREAD else 1
+
     def values(self, scan: int) -> Array:
         """A scan in the one array type for which the kernels are compiled."""
         values = self.scans[scan] if self.columns is None else self.scans[scan][:, self.columns]
@@ -74,14 +80,14 @@ class WindowedScans:
         # Remembered work is found by its tile, so then the tiles depend on the regions alone.
         if self.remember:
             return tiles(self.n_regions, _TYPICAL_WINDOWS)
-        at_least = -(-thread_count(self.n_jobs) // n_tasks)
+        at_least = -(-self.threads // n_tasks)
         return tiles(self.n_regions, int(self.counts.max()), at_least)
 
     def map_tiles(self, function: Callable[[int, Tile], Result]) -> list[list[Result]]:
         """``function(scan, tile)`` on threads; a list over scans of lists over tiles."""
         pieces = self.tiles(len(self.scans))
         tasks = [(scan, tile) for scan in range(len(self.scans)) for tile in pieces]
-        results = map_threads(lambda task: function(*task), tasks, self.n_jobs)
+        results = map_threads(lambda task: function(*task), tasks, self.threads)
         return [results[at : at + len(pieces)] for at in range(0, len(tasks), len(pieces))]
 
     def threshold_pairs(
@@ -127,7 +133,7 @@ def place_windows(
             before = np.concatenate([[0], np.cumsum(censor)])
             starts = starts[before[starts + length] == before[starts]]
         windows.append(Windows(length, starts))
-    windowed = WindowedScans(scans, windows, n_jobs, name, remember)
+    windowed = WindowedScans(scans, windows, thread_count(n_jobs), name, remember)
     if max_global_corr is None:
         return windowed
     return _without_global_events(windowed, check_correlation("max_global_corr", max_global_corr))
