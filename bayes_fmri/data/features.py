@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_array, validate_data
 
 from bayes_fmri._runtime.arrays import Array
+
+_FLOATS = [np.float64, np.float32]
 
 
 def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
@@ -21,13 +23,22 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
         estimator.space_ = space
     elif space is not None and estimator.space_ is not None and space != estimator.space_:
         raise ValueError(
-            "X was read with another mask, affine or preprocessing than the data that the model "
-            "was fitted on, so its features do not line up. Read it with the model's own settings."
+            f"X does not line up with the data that the model was fitted on: "
+            f"{estimator.space_.difference(space)}. Read it with read_trials(..., like=model)."
+        )
+    if isinstance(X, pd.DataFrame) and all(
+        isinstance(dtype, np.dtype) and dtype.kind == "f" for dtype in X.dtypes.unique()
+    ):  # scikit-learn walks every column in Python, which takes longer than a whole-brain fit.
+        known = getattr(estimator, "feature_names_in_", None)
+        if reset or known is None or not np.array_equal(known, X.columns):
+            validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return np.asarray(
+            check_array(X.to_numpy(), dtype=_FLOATS, ensure_all_finite=False, estimator=estimator)
         )
     if isinstance(X, np.ma.MaskedArray):
         X = X.astype(float).filled(np.nan)
     small_integers = isinstance(X, np.ndarray) and X.dtype.kind in "iub" and X.itemsize <= 2
-    dtype = np.float32 if small_integers else [np.float64, np.float32]
+    dtype = np.float32 if small_integers else _FLOATS
     return np.asarray(
         validate_data(estimator, X, reset=reset, dtype=dtype, ensure_all_finite=False)
     )

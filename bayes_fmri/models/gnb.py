@@ -7,12 +7,14 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.calibration import LeftOut, Tempering, score_left_out
+from bayes_fmri.models.hierarchy.calibration import LeftOut, score_left_out
 from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.prior import FixedPrior
-from bayes_fmri.models.hierarchy.scoring import class_log_densities
+from bayes_fmri.models.hierarchy.scoring import Examples, distances, normal_scores, student_scores
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.tempering import Tempering
+from bayes_fmri.models.hierarchy.units import domain_noise
 
 
 class HierarchicalGNB(HierarchicalClassifier):
@@ -47,6 +49,8 @@ class HierarchicalGNB(HierarchicalClassifier):
     classes_, class_prior_ : ndarray of shape (n_classes,)
     domain_units_ : ndarray of shape (n_domains,)
         One, except for a domain whose values are in other units and were divided by this.
+    domain_noise_ : ndarray of shape (n_domains,)
+        Each domain's noise variance as a multiple of ``sigma_ ** 2``.
     tempering_ : Tempering or None
         The factors that calibrate the log densities.
     statistics_ : CellStatistics
@@ -73,6 +77,11 @@ class HierarchicalGNB(HierarchicalClassifier):
         self.priors = priors
         self.n_jobs = n_jobs
 
+    def _domain_noise(self, statistics: CellStatistics) -> Array:
+        return (
+            domain_noise(statistics) if self.spatial is None else np.ones(len(statistics.domains))
+        )
+
     def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
         self.left_out_: LeftOut | None = None
         self.tempering_: Tempering | None = None
@@ -88,11 +97,11 @@ class HierarchicalGNB(HierarchicalClassifier):
             self._calibrate([self.left_out_, self._score_left_out(batch)])
 
     def _score_left_out(self, batch: Batch) -> LeftOut:
-        fit, units = self.means_fit_, self.domain_units_
+        fit, scales = self.means_fit_, (self.domain_units_, self.domain_noise_)
         if isinstance(fit, MarginalFit):
-            return score_left_out(fit.system, batch, units, self.n_jobs)
+            return score_left_out(fit.system, batch, scales, self.n_jobs)
         fit = self.spatial_
-        return score_left_out(fit.system, batch, units, self.n_jobs, fit.scores_without)
+        return score_left_out(fit.system, batch, scales, self.n_jobs, fit.scores_without)
 
     def _calibrate(self, parts: list[LeftOut]) -> None:
         if not parts:
@@ -111,18 +120,27 @@ class HierarchicalGNB(HierarchicalClassifier):
             predictive = predictive_from_draws(
                 predictive, posterior, self.means_fit_, self._axes(), new
             )
-        units = np.concatenate([self.domain_units_, np.ones(len(new))])
-        covariates = self._standard_covariates(batch)
-        examples = batch.values, domains, covariates
-        if hasattr(self, "spatial_"):
-            scores = self.spatial_.class_scores(examples, predictive, new, units)
-        else:
-            scores = class_log_densities(*examples, predictive, self.n_jobs, units)
         counts = self.statistics_.cell_counts
-        if self.tempering_ is not None:
-            own_examples = np.concatenate([counts.sum(axis=1), np.zeros(len(new))])
-            scores -= scores.max(axis=1, keepdims=True)
-            scores *= self.tempering_.factors(own_examples)[domains, None]
+        units, noise, own_examples = (
+            np.concatenate([known, np.full(len(new), unknown)])
+            for known, unknown in (
+                (self.domain_units_, 1.0),
+                (self.domain_noise_, 1.0),
+                (counts.sum(axis=1), 0.0),
+            )
+        )
+        examples = Examples(batch.values, domains, self._standard_covariates(batch), units, noise)
+        if self.tempering_ is None:
+            scores = normal_scores(distances(examples, predictive, None, self.n_jobs))
+        else:
+            if isinstance(self.means_fit_, MarginalFit):
+                population = self.means_fit_.solution.fixed[: counts.shape[1]]
+                scores = student_scores(distances(examples, predictive, population, self.n_jobs))
+            else:
+                scores = np.array(
+                    [self.spatial_.class_scores(examples[:3], predictive, new, units)] * 2
+                )
+            scores = self.tempering_.apply(scores, own_examples[domains])
         if self.method != "individual":
             return np.asarray(scores + self._log_priors())
         with np.errstate(divide="ignore"):

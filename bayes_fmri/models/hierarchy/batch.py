@@ -123,7 +123,10 @@ def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:
 
 
 def map_columns(
-    function: Callable[[Array, int, slice], Result], values: Array, n_jobs: int | None
+    function: Callable[[Array, int, slice], Result],
+    values: Array,
+    n_jobs: int | None,
+    width: int = 4096,
 ) -> list[Result]:
     """Call ``function(array, first, block)`` on blocks of features, on threads.
 
@@ -137,7 +140,7 @@ def map_columns(
         array.flags.writeable = False
         return function(array, block.start if direct else 0, block)
 
-    width = 4096 if direct else min(4096, max(64, 2**18 // len(values)))
+    width = width if direct else min(width, max(64, 2**18 // len(values)))
     threads = n_jobs if values.size > _THREADED_SIZE else 1
     return map_threads(run, blocks(values.shape[1], width), threads)
 

@@ -28,6 +28,7 @@ class FittedHierarchy(Estimator):
     statistics_: CellStatistics
     means_fit_: MeansFit
     domain_units_: Array
+    domain_noise_: Array
     hidden_dims_: list[str]
 
     def __sklearn_is_fitted__(self) -> bool:

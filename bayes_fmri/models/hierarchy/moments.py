@@ -7,6 +7,22 @@ from bayes_fmri._runtime.kernels import kernel
 
 
 @kernel(fastmath={"contract"})
+def _add_in_fours(
+    values: Array, first: int, rows: Array, shift: Array, total: Array, total_square: Array
+) -> int:
+    """The usual case, with nothing missing: four rows per pass over the sums. Returns how many."""
+    done = len(rows) - len(rows) % 4
+    for at in range(0, done, 4):
+        a, b = values[rows[at], first:], values[rows[at + 1], first:]
+        c, d = values[rows[at + 2], first:], values[rows[at + 3], first:]
+        for f in range(len(shift)):
+            p, q, r, s = a[f] - shift[f], b[f] - shift[f], c[f] - shift[f], d[f] - shift[f]
+            total[f] += (p + q) + (r + s)
+            total_square[f] += (p * p + q * q) + (r * r + s * s)
+    return done
+
+
+@kernel(fastmath={"contract"})
 def cell_moments(
     values: Array,
     first: int,
@@ -26,7 +42,7 @@ def cell_moments(
     """
     width = counts.shape[1]
     shift, total, total_square = np.empty(width), np.empty(width), np.empty(width)
-    missing, finite = False, True
+    missing, finite, complete = False, True, True
     for cell in range(len(starts) - 1):
         rows = order[starts[cell] : starts[cell + 1]]
         count = counts[cell]
@@ -40,7 +56,18 @@ def cell_moments(
                 unset += np.isnan(shift[f])
             if unset == 0:
                 break
-        for row in rows:
+        done = 0
+        if weights is None and complete:
+            done = _add_in_fours(values, first, rows, shift, total, total_square)
+            for f in range(width):
+                complete &= not np.isnan(total[f])
+            if not complete:
+                done = 0
+            for f in range(width):
+                count[f] = done
+                if not complete:
+                    total[f], total_square[f] = 0.0, 0.0
+        for row in rows[done:]:
             example = values[row, first:]
             for f in range(width):
                 present = not np.isnan(example[f])

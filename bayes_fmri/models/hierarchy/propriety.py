@@ -38,7 +38,7 @@ def check_proper(system: System, for_sampling: bool = True) -> None:
             f"The posterior is improper: a prior flat in {flat_in} needs at least {needed} "
             f"domains, and {short[0]!r} has {spare[short[0]] + 1} in some feature. {way_out}"
         )
-    pooled = system.statistics.pooled()
+    pooled = system.statistics.pooled
     unknown = prior.varying & np.isfinite(prior.noise_df)
     needed_df = system.design.n_fixed + prior.flat_power * len(prior.location)
     if (unknown & ((pooled.within_squares <= 0) | (pooled.count <= needed_df))).any():

@@ -67,7 +67,7 @@ class PublishedFit:
             )
         shape = statistics.means.shape
         separate = _per_class(statistics)
-        pooled = separate.pooled()
+        pooled = separate.pooled
         collapsed = np.zeros(shape[1:], bool)
         if method in ("individual", "pooled"):
             centre = np.where(pooled.count > 0, pooled.mean, np.nan).reshape(shape[1:])
@@ -145,7 +145,7 @@ class PublishedFit:
                 "or use a hierarchical method."
             )
         mean = np.concatenate([self.theta, np.tile(self.centre, (len(new_domains), 1, 1))])
-        pooled = self.statistics.pooled()
+        pooled = self.statistics.pooled
         total = pooled.total_squares / np.maximum(pooled.count, 1)
         # The floor is relative to each feature's own variance, so units do not matter.
         spread = np.maximum(self.noise / np.where(total > 0, total, 1), 1e-9) + 0 * mean
@@ -191,7 +191,7 @@ class PublishedFit:
         if self.method in ("individual", "pooled"):
             moments: Any = statistics.flat()
             if self.method == "pooled":
-                moments = statistics.pooled()[:3]
+                moments = statistics.pooled[:3]
             counts, means, squares = (array.reshape(1, 1, -1) for array in moments)
             if (counts == 0).any() and self.method == "individual":
                 raise ValueError(

@@ -1,5 +1,7 @@
 """Naive Bayes log densities of examples under a predictive distribution."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
@@ -8,87 +10,130 @@ from bayes_fmri.data.features import refuse_infinity
 from bayes_fmri.models.hierarchy.batch import group_rows, map_columns
 from bayes_fmri.models.hierarchy.protocols import Predictive
 
+# Degrees of freedom of a trial's own noise level.
+_TRIAL_DF = 8.0
 
-def class_log_densities(
-    values: Array,
-    domains: Array,
-    covariates: Array,
-    predictive: Predictive,
-    n_jobs: int | None,
-    units: Array,
+
+class Examples(NamedTuple):
+    """Examples to score, and the scales of the predictive's domains."""
+
+    values: Array  # (n_examples, n_features)
+    domains: Array  # (n_examples,) rows of the predictive
+    covariates: Array  # (n_examples, n_covariates) standardised
+    units: Array  # (n_domains,) what values are divided by
+    noise: Array  # (n_domains,) noise variance in units of the predictive's
+
+
+def distances(
+    examples: Examples, predictive: Predictive, population: Array | None, n_jobs: int | None
 ) -> Array:
-    """Log densities of shape (n_examples, n_conditions), up to a constant per example.
+    """Sums over the features present, of shape (4, n_examples, n_conditions). They add by block.
 
-    ``domains`` holds each example's row of ``predictive``, and ``units`` what each row's values
-    are divided by. Missing values are left out.
+    In order: the squared standardised distance to the domain's class mean; that to the
+    ``population``'s class mean plus the domain's offset; the log spread; the number of features.
     """
-    groups = (*group_rows(domains, len(predictive.mean)), 1 / units)
+    groups = group_rows(examples.domains, len(predictive.mean))
+    means = np.empty((0, 0)) if population is None else population
 
-    def score_block(array: Array, first: int, block: slice) -> Array:
-        return _score(array, first, groups, covariates, predictive, block.start, block.stop)
+    def measure(array: Array, first: int, block: slice) -> Array:
+        located = examples._replace(values=array)
+        return _distances(located, first, groups, predictive, means, block.start, block.stop)
 
-    scores = np.sum(map_columns(score_block, values, n_jobs), axis=0)
-    if not np.isfinite(scores).all():
-        refuse_infinity(values)
+    width = max(256, 8192 // predictive.mean.shape[1])  # Keeps a domain's classes in cache.
+    sums = np.sum(map_columns(measure, examples.values, n_jobs, width), axis=0)
+    if not np.isfinite(sums).all():
+        refuse_infinity(examples.values)
         raise ValueError("The input has values too far from the training data to score.")
-    return np.asarray(scores)
+    return np.asarray(sums)
+
+
+def normal_scores(sums: Array) -> Array:
+    """Gaussian log densities (n_examples, n_conditions), up to a constant per example."""
+    return np.asarray(-0.5 * (sums[0] + sums[2]))
+
+
+def student_scores(sums: Array) -> Array:
+    """Log densities (2, n_examples, n_conditions) by the domain's means and by the population's.
+
+    Each trial has its own noise level, integrated out. Otherwise a noisy trial would be the most
+    confident one, and would go to whichever class has the widest predictive.
+    """
+    scores = -0.5 * (_TRIAL_DF + sums[3]) * np.log1p(sums[:2] / _TRIAL_DF)
+    scores[0] -= 0.5 * sums[2]
+    return np.asarray(scores - scores.max(axis=2, keepdims=True))
 
 
 @kernel(fastmath=REORDER)
-def _score(
-    values: Array,
+def _distances(
+    examples: Examples,
     first: int,
-    groups: tuple[Array, Array, Array],
-    covariates: Array,
+    groups: tuple[Array, Array],
     predictive: Predictive,
+    population: Array,
     start: int,
     stop: int,
 ) -> Array:
-    order, starts, rescale = groups
+    order, starts = groups
     n_conditions, width = predictive.mean.shape[1], stop - start
     noise = predictive.noise[start:stop]
-    scores = np.zeros((len(values), n_conditions))
+    sums = np.zeros((4, len(examples.values), n_conditions))
     precision, log_spread = np.empty((n_conditions, width)), np.empty((n_conditions, width))
-    log_det, example = np.empty(n_conditions), np.empty(width)
+    common, offset = np.empty(width), np.empty(width)
+    log_det, example, shifted = np.empty(n_conditions), np.empty(width), np.empty(width)
     for domain in range(len(starts) - 1):
         if starts[domain] == starts[domain + 1]:
             continue
+        extra, rescale = examples.noise[domain] - 1.0, 1.0 / examples.units[domain]
+        for f in range(width):
+            common[f], offset[f] = 0.0, 0.0
         for c in range(n_conditions):
-            spread = predictive.spread[domain, c, start:stop]
+            spread, mean = predictive.spread[domain, c, start:], predictive.mean[domain, c, start:]
             for f in range(width):
-                precision[c, f] = 1.0 / (noise[f] * spread[f]) if noise[f] > 0 else 0.0
-            product, log_det[c] = 1.0, 0.0
-            for f in range(width):
-                product *= spread[f] if precision[c, f] > 0 else 1.0
-                if not 1e-150 < product < 1e150:  # One logarithm serves many features.
-                    log_det[c] += np.log(product)
-                    product = 1.0
-            log_det[c] += np.log(product)
+                precision[c, f] = 1.0 / (noise[f] * (spread[f] + extra)) if noise[f] > 0 else 0.0
+                common[f] += precision[c, f] / n_conditions
+            if len(population):
+                centre = population[c, start:]
+                for f in range(width):
+                    offset[f] += (mean[f] - centre[f]) / n_conditions
+            log_det[c] = 0.0
+            for run in range(0, width, 8):  # One logarithm serves eight features.
+                product = 1.0
+                for f in range(run, min(run + 8, width)):
+                    product *= spread[f] + extra if precision[c, f] > 0 else 1.0
+                log_det[c] += np.log(product)
         have_logs = False
         for row in order[starts[domain] : starts[domain + 1]]:
-            source, missing = values[row, first:], False
+            source, n_missing, n_used = examples.values[row, first:], 0, 0
             for f in range(width):
-                example[f] = source[f] * rescale[domain]
-                missing |= np.isnan(source[f])
-            for p in range(covariates.shape[1]):
-                slopes = predictive.slopes[p, start:stop]
+                example[f] = source[f] * rescale
+                n_missing += np.isnan(source[f])
+                n_used += (common[f] > 0) & (not np.isnan(source[f]))
+            for p in range(examples.covariates.shape[1]):
+                slopes, covariate = predictive.slopes[p, start:], examples.covariates[row, p]
                 for f in range(width):
-                    example[f] -= covariates[row, p] * slopes[f]
-            if missing and not have_logs:
+                    example[f] -= covariate * slopes[f]
+            for f in range(width):
+                shifted[f] = example[f] - offset[f]
+            if n_missing and not have_logs:
                 have_logs = True
                 for c in range(n_conditions):
                     for f in range(width):
-                        own = predictive.spread[domain, c, start + f]
+                        own = predictive.spread[domain, c, start + f] + extra
                         log_spread[c, f] = np.log(own) if precision[c, f] > 0 else 0.0
             for c in range(n_conditions):
-                mean, total = predictive.mean[domain, c, start:stop], 0.0
-                if missing:
+                mean = predictive.mean[domain, c, start:]
+                centre = population[c, start:] if len(population) else mean
+                own, shared, logs = 0.0, 0.0, log_det[c]
+                if n_missing:
                     for f in range(width):
-                        term = (example[f] - mean[f]) ** 2 * precision[c, f] + log_spread[c, f]
-                        total += 0.0 if np.isnan(example[f]) else term
+                        absent = np.isnan(example[f])
+                        own += 0.0 if absent else (example[f] - mean[f]) ** 2 * precision[c, f]
+                        shared += 0.0 if absent else (shifted[f] - centre[f]) ** 2 * common[f]
+                        logs -= log_spread[c, f] if absent else 0.0
                 else:
                     for f in range(width):
-                        total += (example[f] - mean[f]) ** 2 * precision[c, f]
-                    total += log_det[c]
-                scores[row, c] = -0.5 * total
-    return scores
+                        own += (example[f] - mean[f]) ** 2 * precision[c, f]
+                        shared += (shifted[f] - centre[f]) ** 2 * common[f]
+                sums[0, row, c], sums[1, row, c] = own, shared
+                sums[2, row, c], sums[3, row, c] = logs, n_used
+    return sums

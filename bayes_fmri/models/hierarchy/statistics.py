@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -178,6 +179,7 @@ class CellStatistics:
             self.squares.reshape(n_cells, -1),
         )
 
+    @cached_property
     def pooled(self) -> Pooled:
         """Totals over all cells."""
         return Pooled(*pool_moments(*self.flat()))

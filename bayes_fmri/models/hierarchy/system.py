@@ -36,7 +36,7 @@ class System:
         basis = CovariateBasis.from_moments(statistics.covariates, statistics.counts)
         design = Design.build(statistics, len(basis.names))
         shape = len(design.components), design.n_fixed
-        start = Prior.build(prior, statistics.pooled(), shape, known_noise)
+        start = Prior.build(prior, statistics.pooled, shape, known_noise)
         system = cls(statistics, basis, design, start)
         if prior != "empirical":
             return system
