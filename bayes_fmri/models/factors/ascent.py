@@ -33,9 +33,10 @@ class Scores:
     covariance: Array
     entropy: float
 
-    def moment(self, problem: Problem) -> Array:
-        """Sum the second moments of all units."""
-        return np.asarray(self.mean.T @ self.mean + self.spread(problem.pattern))
+    def moment(self, problem: Problem, units: Array | slice = slice(None)) -> Array:
+        """Sum the second moments of ``units``."""
+        mean = self.mean[units]
+        return np.asarray(mean.T @ mean + self.spread(problem.pattern[units]))
 
     def spread(self, patterns: Array) -> Array:
         """Sum the covariances of the units whose ``patterns`` are given."""
@@ -82,14 +83,16 @@ def ascend(problem: Problem, state: State, n_jobs: int | None = 1, rounds: int =
     square = np.outer(scale, scale)
     entropy = scores.entropy - problem.n_units * np.log(scale).sum()
     scores = Scores(scores.mean / scale, scores.covariance / square, entropy)
-    moment = moment / square
 
     n_targets, link = problem.n_targets, state.link
+    labelled = problem.labelled[problem.pattern]
+    linked = moment / square if labelled.all() else scores.moment(problem, labelled)
     if problem.n_given > n_targets:  # The link came with the factors that were taken over.
-        objective = -0.5 * float(np.sum(link.precision() * moment))
+        objective = -0.5 * float(np.sum(link.precision() * linked))
     else:
         relevance = link.relevance / scale[n_targets:] ** 2
-        link, objective = fit_link(moment, problem.n_units, relevance, rounds=2)
+        link, objective = fit_link(linked, labelled.sum(), relevance, rounds=2)
+    objective -= np.trace(moment / square - linked) / 2
 
     def update(b: int) -> tuple[Loadings, float, Statistics, Array]:
         statistics, centres = block_statistics(problem, b, scores, state.switches)
@@ -140,7 +143,8 @@ def infer_scores(problem: Problem, state: State, n_jobs: int | None = 1) -> Scor
     linears, informations = zip(
         *map_threads(message, range(len(problem.blocks)), n_jobs), strict=True
     )
-    precision = state.link.precision() + np.tensordot(problem.members, np.vstack(informations), 1)
+    prior = np.where(problem.labelled[:, None, None], state.link.precision(), np.eye(n_factors))
+    precision = prior + np.tensordot(problem.members, np.vstack(informations), 1)
     extra = [(0, 0), (0, n_factors - problem.n_given)]
     latent = np.pad(~problem.observed, extra, constant_values=True)
     known = np.pad(np.nan_to_num(problem.known), extra)

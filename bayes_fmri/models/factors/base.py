@@ -9,12 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from sklearn.base import TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.estimator import Estimator
 from bayes_fmri.data.domains import Label, domain_names, match_domains
 from bayes_fmri.data.features import feature_names, select_features
@@ -30,7 +29,7 @@ from bayes_fmri.models.factors.targets import Classes, Numbers, labelled_values
 from bayes_fmri.models.factors.updating import update_model
 
 # Up to this many voxels in all, a fit keeps their scatter matrices, so `sample` needs no rows.
-_SUMMARY_VOXELS = 600
+SUMMARY_VOXELS = 600
 
 
 class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
@@ -161,107 +160,6 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
     def inclusion_(self) -> Any:
         return self._maps("inclusion")
 
-    def to_pymc(
-        self,
-        X: Any = None,
-        y: Any = None,
-        domains: Any = None,
-        stimuli: Any = None,
-        *,
-        features: Any = None,
-    ) -> Any:
-        """Return the same model in PyMC, with the factor values integrated out.
-
-        The loadings, the noise and the target's weights are free, and start at the fast path.
-        The number of factors, their switches, the offsets and the priors stay as fitted.
-
-        Parameters
-        ----------
-        X, y, domains, stimuli : optional
-            The training data. A model with more than 600 voxels in all needs them, and so does
-            one that ``partial_fit`` has changed.
-        features : array-like, slice or a mapping of those, optional
-            The voxels to keep, by name, number or mask.
-
-        Returns
-        -------
-        pymc.Model
-        """
-        from bayes_fmri.models.factors.pymc_model import build_model
-
-        check_is_fitted(self)
-        layout = self._layout(features)
-        if X is not None:
-            examples, positions = self._read(X, y, domains, stimuli, known_only=True)
-            labelled_values(examples.tables)
-            summary = summarise(self.model_, examples.tables, positions, layout.voxels)
-        elif self.summary_ is not None:
-            summary = self.summary_.on(layout.voxels)
-        else:
-            raise ValueError(
-                f"A model with over {_SUMMARY_VOXELS} voxels, or one that partial_fit has changed, "
-                "keeps too little for MCMC. Pass the training data again, as in sample(X, y), and "
-                "choose a few hundred voxels with features=."
-            )
-        return build_model(layout, summary)
-
-    def sample(
-        self,
-        X: Any = None,
-        y: Any = None,
-        domains: Any = None,
-        stimuli: Any = None,
-        *,
-        features: Any = None,
-        sampler: str = "nutpie",
-        draws: int = 1000,
-        tune: int = 500,
-        chains: int = 4,
-        random_state: Seed = None,
-        **sampler_options: Any,
-    ) -> Any:
-        """Sample ``to_pymc`` by NUTS, and align the draws' order and signs with the fast path.
-
-        Parameters
-        ----------
-        X, y, domains, stimuli, features : optional
-            See ``to_pymc``.
-        sampler : {"nutpie", "numpyro", "pymc"}
-        draws, tune, chains : int
-        random_state : int or Generator, optional
-        **sampler_options
-            Such as ``target_accept`` and ``progress``.
-
-        Returns
-        -------
-        DataTree, or InferenceData with PyMC 5
-            Draws of ``loadings``, ``inclusion`` (factor, feature), ``sigma`` (feature) and
-            ``weights`` (group, target, factor).
-        """
-        from bayes_fmri.inference.results import to_result, warn_unless_converged
-        from bayes_fmri.inference.samplers import run_nuts
-        from bayes_fmri.models.factors.pymc_model import REPORTED, starting_values
-
-        model = self.to_pymc(X, y, domains, stimuli, features=features)
-        groups = run_nuts(
-            model,
-            sampler=sampler,
-            draws=draws,
-            tune=tune,
-            chains=chains,
-            random_state=random_state,
-            initvals=starting_values(model),
-            var_names=REPORTED,
-            **sampler_options,
-        )
-        groups["posterior"] = self._layout(features).align(groups["posterior"])
-        warn_unless_converged(groups, ["loadings", "sigma", "weights"])
-        return to_result(groups)
-
-    def map_estimates(self, posterior: xr.Dataset) -> xr.Dataset:
-        """Return the fast path's values under the posterior's names, for ``compare_map_mcmc``."""
-        return self._layout().estimates()
-
     def _fit(self, X: Any, y: Any, domains: Any, stimuli: Any, classes: Any) -> Self:
         started = time.perf_counter()
         if y is None:
@@ -285,7 +183,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         self.columns_, self.summary_ = examples.columns, None
         self.batches_ = [*examples.digests().values()]
         voxels = self._layout().voxels
-        if sum(map(len, voxels)) <= _SUMMARY_VOXELS:
+        if sum(map(len, voxels)) <= SUMMARY_VOXELS:
             positions = np.arange(len(self.domains_))
             self.summary_ = summarise(self.model_, examples.tables, positions, voxels)
         return self._finish(started, self.domains_)

@@ -105,7 +105,7 @@ class Refits:
         self.centres = state.centres[problem.spans[b]]
         self.scores, self.patterns = state.scores, problem.pattern[self.block.units]
         self.values = row_scores(problem, b, state.scores)
-        self.labelled = problem.observed[self.patterns, 0]
+        self.labelled = problem.labelled[self.patterns]
         self.domain_rows = split_by(self.block.domain)
 
     def moment(self, rows: Array | bool = True) -> tuple[Array, float]:

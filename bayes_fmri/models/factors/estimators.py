@@ -9,12 +9,12 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.factors.base import SparseFactorModel
 from bayes_fmri.models.factors.model import Calibration, Domain
+from bayes_fmri.models.factors.sampling import SampledFactorModel
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
 
-class SparseFactorRegressor(RegressorMixin, SparseFactorModel):  # type: ignore[misc]
+class SparseFactorRegressor(RegressorMixin, SampledFactorModel):  # type: ignore[misc]
     """Predict a number from voxels through sparse latent factors, across domains.
 
     Each row is ``x = offset + loadings @ factors + noise``, and the target is linear in the
@@ -109,7 +109,7 @@ class SparseFactorRegressor(RegressorMixin, SparseFactorModel):  # type: ignore[
         return Numbers.learn(values, domain)
 
 
-class SparseFactorClassifier(ClassifierMixin, SparseFactorModel):  # type: ignore[misc]
+class SparseFactorClassifier(ClassifierMixin, SampledFactorModel):  # type: ignore[misc]
     """Classify rows through sparse latent factors, across domains.
 
     The model, the inputs and the attributes are those of ``SparseFactorRegressor``, with C classes

@@ -1,7 +1,7 @@
 """From tables to a fitted model: standardise, tie, solve, pool the target's prior, calibrate."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -10,57 +10,29 @@ from scipy.sparse.csgraph import connected_components
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads
-from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.models.factors.ascent import State, flip_factors, select_factors
 from bayes_fmri.models.factors.calibration import (
-    LeftOut,
     Refits,
-    folds_of_domains,
-    folds_within_domains,
 )
-from bayes_fmri.models.factors.inputs import Examples, Table, Ties, tie_rows, unit_codes
+from bayes_fmri.models.factors.confidence import (
+    calibrate,
+    calibrate_unseen,
+    departures_to_try,
+    left_out_within,
+    make_domains,
+)
+from bayes_fmri.models.factors.inputs import Examples, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import (
-    Calibration,
-    Domain,
     FactorModel,
     Group,
     Space,
     population,
 )
+from bayes_fmri.models.factors.parts import Part, levelled_codes, make_problem, prepare
 from bayes_fmri.models.factors.pooling import pool_priors
-from bayes_fmri.models.factors.problem import Block, Problem, make_block, some_voxels, split_by
-from bayes_fmri.models.factors.readout import OwnEffect
+from bayes_fmri.models.factors.problem import split_by
 from bayes_fmri.models.factors.solver import Ascent, Settings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Classes, Numbers, excess_variance
-
-# A domain whose spread is this many times the typical one, or less than its inverse, is rescaled.
-_OTHER_UNITS = 3.0
-# Left-out rows that the pooled error is worth, beside a domain's own.
-_POOLED_ROWS = 20
-# How far a domain's target loadings may depart from common ones, in their sampling variances, and
-# the nats of left-out log loss that any departure has to save.
-_DEPARTURES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 30])
-_DEPARTURE_COST = 3.0
-
-
-@dataclass
-class Part:
-    """A table on its way through the fit.
-
-    Attributes
-    ----------
-    block : Block
-    scales, levels : ndarray, (n_domains,)
-    codes : ndarray, (n_rows, n_targets)
-        Less their domain's level; NaN for rows without a target.
-    runs : ndarray, (n_rows,), or None
-    """
-
-    block: Block
-    scales: Array
-    levels: Array
-    codes: Array
-    runs: Array | None
 
 
 def fit_model(
@@ -99,10 +71,10 @@ def fit_model(
         left_out = map_threads(
             lambda t: left_out_within(model, refits[t], parts[t]), range(len(parts)), jobs
         )
-    model.known = _calibrate(model, left_out, [p.codes for p in parts], _departures(parts[0]))
+    model.known = calibrate(model, left_out, [p.codes for p in parts], departures_to_try(parts[0]))
     for space, (part, each, found) in enumerate(zip(parts, refits, left_out, strict=True)):
         model.domains += make_domains(model, space, part, each, found)
-    model.unseen = _calibrate_unseen(model, refits[0], parts[0])
+    model.unseen = calibrate_unseen(model, refits[0], parts[0])
     longest = max(len(run.history) for run in runs)
     histories = [np.pad(run.history, (0, longest - len(run.history)), "edge") for run in runs]
     model.objective = np.sum(histories, axis=0).tolist()
@@ -110,78 +82,11 @@ def fit_model(
     return model
 
 
-def prepare(
-    examples: Examples,
-    tables: range | list[int],
-    ties: Ties,
-    target: Classes | Numbers,
-    settings: Settings,
-) -> list[Part]:
-    """Standardise the numbered ``tables`` and code their targets."""
-    size = sum(examples.tables[t].rows.size for t in tables)
-    require_memory(6.0 * size, "The standardised copy of X", "Fit fewer voxels or subjects.")
-
-    def one(t: int) -> Part:
-        table = examples.tables[t].filled()
-        domain = table.domain - table.domain.min()
-        scales = domain_scales(table.rows, domain)
-        block = make_block(table.rows, domain, ties.units[t], scales)
-        if not block.data.shape[1]:
-            raise ValueError(
-                f"No feature varies within {examples.describe(table.domain[0])}, which has "
-                f"{len(table.rows)} sample(s). It needs at least two rows that differ."
-            )
-        codes = levelled_codes(target, table, 0.0)
-        labelled = ~np.isnan(codes[:, 0])
-        counts = np.bincount(domain, labelled)
-        between = target.between if isinstance(target, Numbers) else 0.0
-        levels = np.bincount(domain, np.nan_to_num(codes[:, 0])) * between / (1 + counts * between)
-        return Part(block, scales, levels, codes - levels[domain, None], table.runs)
-
-    return map_threads(one, tables, settings.n_jobs if size > 1e6 else 1)
-
-
-def levelled_codes(target: Classes | Numbers, table: Table, levels: Array | float) -> Array:
-    """Code a table's targets, less each row's level."""
-    y = np.full(len(table.rows), np.nan) if table.y is None else table.y
-    return np.asarray(target.encode(y) - np.reshape(levels, (-1, 1)))
-
-
-def unit_scale(spread: Array, typical: Array) -> float:
-    """What to divide a domain by, given its ``spread`` and the ``typical`` one, voxel by voxel."""
-    usable = (typical > 0) & np.isfinite(spread)
-    ratio = float(np.sqrt(np.mean((spread[usable] / typical[usable]) ** 2))) if usable.any() else 1
-    return ratio if ratio > 0 and abs(np.log(ratio)) > np.log(_OTHER_UNITS) else 1.0
-
-
-def domain_scales(rows: Array, domain: Array) -> Array:
-    """Find the domains that are in other units than the rest."""
-    scales = np.ones(domain.max() + 1)
-    if len(scales) > 1:
-        some, parts = some_voxels(rows), enumerate(split_by(domain))
-        spreads = {d: some[at].std(axis=0, ddof=1) for d, at in parts if len(at) > 3}
-        if spreads:
-            typical = np.quantile(list(spreads.values()), 0.5, axis=0, method="lower")
-            scales[list(spreads)] = [unit_scale(spread, typical) for spread in spreads.values()]
-    return scales
-
-
 def _tied_tables(ties: Ties) -> list[Array]:
     """Group the tables that stimuli connect."""
     table = np.repeat(np.arange(len(ties.units)), [len(units) for units in ties.units])
     shows = sparse.csr_array((np.ones(len(table)), (table, np.concatenate(ties.units))))
     return split_by(connected_components(shows @ shows.T, directed=False)[1])
-
-
-def make_problem(
-    parts: list[Part], tables: Array | list[int], known: Array, deviations: list[Array]
-) -> Problem:
-    """Join ``tables`` into a problem. Its units are theirs, in order."""
-    used = np.unique(np.concatenate([parts[t].block.units for t in tables]))
-    blocks = [
-        replace(parts[t].block, units=used.searchsorted(parts[t].block.units)) for t in tables
-    ]
-    return Problem(blocks, known[used], [deviations[t] for t in tables])
 
 
 def arrange(model: FactorModel, run: Ascent, alone: bool) -> tuple[State, Array]:
@@ -221,6 +126,8 @@ def add_group(model: FactorModel, run: Ascent, parts: list[Part], ties: Ties) ->
     ]
     units = np.unique(np.concatenate([part.block.units for part in parts]))
     stimuli = [ties.keys[unit] for unit in units[units < len(ties.keys)]]
+    scores = run.state.scores.mean[: len(stimuli)].copy()
+    scores[:, : model.n_targets] = run.problem.known[: len(stimuli)]
     spaces = model.spaces[-len(parts) :]
     model.groups.append(
         Group(
@@ -229,7 +136,7 @@ def add_group(model: FactorModel, run: Ascent, parts: list[Part], ties: Ties) ->
             np.mean([space.moment for space in spaces], axis=0),
             float(np.mean([space.count for space in spaces])),
             stimuli,
-            run.state.scores.mean[: len(stimuli)].copy(),
+            scores,
         )
     )
     return refits
@@ -248,6 +155,8 @@ def add_space(
     block, state = part.block, run.state
     means = block.voxels.standardise(block.means / part.scales[:, None])
     between = max(excess_variance(means, block.counts), 0.0)
+    if isinstance(model.target, Numbers):  # A level from a few rows needs their mean row with it.
+        between = max(between, model.target.between)
     refits = Refits(run.problem, state, b, means, between, borrowed)
     model.spaces.append(
         Space(
@@ -262,82 +171,3 @@ def add_space(
         )
     )
     return refits
-
-
-def _departures(part: Part) -> Array:
-    """The values of ``Calibration.departure`` to try."""
-    return _DEPARTURES[: None if len(part.scales) > 1 else 1] / part.block.counts.mean()
-
-
-def left_out_within(model: FactorModel, refits: Refits, part: Part) -> list[LeftOut]:
-    """Predict a table's labelled rows from the other rows of their domains."""
-    by_class = isinstance(model.target, Classes)
-    folds = folds_within_domains(part.block, part.codes, part.runs, by_class)
-    return refits.left_out(folds, part.codes, model.target.evidence, _departures(part).tolist())
-
-
-def _calibrate(
-    model: FactorModel, found: list[list[LeftOut]], codes: list[Array], departures: Array
-) -> Calibration:
-    """Choose the departure and the gain, and leave only that departure's evidence in ``found``."""
-    pairs = [(e, own[e.rows]) for each, own in zip(found, codes, strict=True) for e in each]
-    truth = np.vstack([codes[0][:0], *(own for _, own in pairs)])
-    labelled = ~np.isnan(truth[:, 0])
-    if not labelled.any():
-        return Calibration()
-    truth = truth[labelled]
-    evidence = np.concatenate([each.evidence for each, _ in pairs], axis=1)[:, labelled]
-    gains, losses = np.transpose([model.target.gain(each, truth) for each in evidence])
-    best = int(np.argmin(losses + _DEPARTURE_COST * (departures > 0)))
-    for each, _ in pairs:
-        each.evidence = each.evidence[[best]]
-    inflation = 1.0
-    if isinstance(model.target, Numbers):
-        inflation = float(np.mean(_error_ratios(evidence[best], truth, gains[best])))
-    return Calibration(float(gains[best]), inflation, float(departures[best]), len(truth))
-
-
-def _error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
-    return np.asarray((codes[:, 0] - gain * evidence[:, 0]) ** 2 / evidence[:, 1])
-
-
-def _calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Calibration:
-    domain = part.block.domain
-    if len(part.scales) == 1:
-        return model.known
-    found = refits.left_out(folds_of_domains(domain), part.codes, model.target.evidence)
-    return _calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))
-
-
-def make_domains(
-    model: FactorModel, space: int, part: Part, refits: Refits, found: list[LeftOut]
-) -> list[Domain]:
-    """Record a table's domains, with their own left-out error shrunk towards the pooled one."""
-    block, known = part.block, model.known
-    counts = np.full(len(block.counts), _POOLED_ROWS)
-    ratios = counts * known.inflation
-    for each in found if isinstance(model.target, Numbers) else []:
-        d = block.domain[each.rows[0]]
-        ratios[d] += _error_ratios(each.evidence[0], part.codes[each.rows], known.gain).sum()
-        counts[d] += len(each.rows)
-    domains = []
-    for d, rows in enumerate(refits.domain_rows):
-        codes, own = part.codes[rows] + part.levels[d], None
-        if known.departure:
-            shift = refits.means[d] - model.spaces[space].population[: -model.n_targets]
-            own = OwnEffect.of(codes, block.data[rows], shift)
-        domains.append(
-            Domain(
-                space,
-                refits.switches[d],
-                float(part.scales[d]),
-                len(rows),
-                refits.means[d],
-                refits.centres[d],
-                float(part.levels[d]),
-                int(np.sum(~np.isnan(codes[:, 0]))),
-                float(ratios[d] / counts[d]),
-                own,
-            )
-        )
-    return domains

@@ -96,6 +96,11 @@ class Loadings:
         spread = self.variance @ self.precision.astype(self.variance.dtype)
         return np.asarray(self.weighted @ self.mean.T + np.diag(spread), float)
 
+    @property
+    def supported(self) -> Array:
+        """Whether each factor's loadings rise above the noise."""
+        return np.asarray(self.evidence > factor_cost(self.mean.shape[1]))
+
     def select(self, factors: Array) -> "Loadings":
         """Keep ``factors``, in that order."""
         names = ("spike", "slab", "density", "pooled")

@@ -11,7 +11,7 @@ from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.models.factors.calibration import usual_switches
 from bayes_fmri.models.factors.inputs import Table
 from bayes_fmri.models.factors.link import Link
-from bayes_fmri.models.factors.loadings import Loadings, Statistics, factor_cost
+from bayes_fmri.models.factors.loadings import Loadings, Statistics
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.problem import Voxels, distinct_rows, split_by
 from bayes_fmri.models.factors.readout import (
@@ -179,8 +179,7 @@ class FactorModel:
         on = np.zeros((len(self.domains), self.n_factors), bool)
         for row, domain in zip(on, self.domains, strict=True):
             space = self.spaces[domain.space]
-            supported = space.loadings.evidence > factor_cost(len(space.voxels.sd))
-            row[space.factors] = domain.switches & supported
+            row[space.factors] = domain.switches & space.loadings.supported
         return on
 
     def readout(self, space: int) -> Readout:

@@ -161,8 +161,9 @@ class Problem:
     ----------
     blocks : list of Block
     known : ndarray, (n_units, n_given)
-        Values of the first factors, NaN where they must be inferred. The target's codes come
-        first, then any factors taken over from an earlier fit.
+        The target's codes, then any factors taken over from an earlier fit; NaN where unknown.
+        An unknown code counts as 0 and has no link to the factors. Were it inferred, many
+        unlabelled rows would turn it into just another free factor.
     deviations : list of ndarray, (n_rows, n_targets)
         For each block, how far each row's own target code lies from its unit's, which is the mean
         over the unit's rows.
@@ -175,6 +176,7 @@ class Problem:
         Units with the same domains and the same known factors form a pattern, and share a
         posterior covariance. This is 1 for the domains of each pattern.
     observed : ndarray of bool, (n_patterns, n_given)
+    labelled : ndarray of bool, (n_patterns,)
     pattern_units : list of ndarray
     """
 
@@ -195,5 +197,7 @@ class Problem:
         distinct, self.pattern = distinct_rows(flags)
         self.members = distinct[:, : self.n_domains].astype(float)
         self.observed = distinct[:, self.n_domains :]
+        self.labelled = self.observed[:, 0].copy()
+        self.observed[:, : self.n_targets] = True
         self.pattern_counts = np.bincount(self.pattern)
         self.pattern_units = split_by(self.pattern)

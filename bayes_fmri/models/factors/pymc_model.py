@@ -100,9 +100,11 @@ def _log_likelihood(
     residual = np.eye(n_targets, n_factors) - weights
     whitening = np.linalg.inv(np.linalg.cholesky([group.link.noise for group in model.groups]))
     whitened = pt.matmul(whitening, residual)
-    priors = pt.matmul(whitened.mT, whitened) + np.diag(is_free.astype(float))
+    priors = pt.matmul(whitened.mT, whitened)
     groups = np.array([model.spaces[view.space].group for view in summary.views])
     joint = priors[groups[summary.members.argmax(axis=1)]]
+    linked = summary.labelled[:, None, None]
+    joint = joint * linked + np.diag(is_free.astype(float))
 
     total, linear = 0.0, pt.zeros((len(summary.codes), n_factors))
     for s, (space, span) in enumerate(zip(model.spaces, layout.spans, strict=True)):
@@ -128,15 +130,14 @@ def _log_likelihood(
         joint = joint + shown * pt.dot(filters, own.T)
 
     # Sum over each pattern's units first, so that only small matrices are left.
-    known = np.pad(summary.codes, [(0, 0), (0, n_factors - n_targets)])
+    target, free = slice(n_targets), slice(n_targets, None)
+    pull = (joint[summary.pattern][:, target] * summary.codes[:, :, None]).sum(axis=1)
+    total += (summary.codes * (linear - pull / 2)[:, target]).sum()
+    if n_factors == n_targets:
+        return total
+    rest, inner = (linear - pull)[:, free], joint[:, free, free]
     adding = np.eye(len(summary.counts))[summary.pattern].T
-    pull = (joint[summary.pattern][:, :n_targets] * summary.codes[:, :, None]).sum(axis=1)
-    total += (known * (linear - pull / 2)).sum()
-    latent = is_free | ~summary.labelled[:, None]
-    rest = (linear - pull) * latent[summary.pattern]
-    outer = (rest[:, :, None] * rest[:, None]).reshape((len(known), -1))
-    scatter = pt.dot(adding, outer).reshape((-1, n_factors, n_factors))
-    both = latent[:, :, None] & latent[:, None]
-    masked = joint * both + np.eye(n_factors) * ~both
-    log_root = pt.log(pt.diagonal(pt.linalg.cholesky(masked), axis1=1, axis2=2)).sum(axis=1)
-    return total + (pt.linalg.inv(masked) * scatter).sum() / 2 - (summary.counts * log_root).sum()
+    outer = (rest[:, :, None] * rest[:, None]).reshape((len(summary.codes), -1))
+    scatter = pt.dot(adding, outer).reshape(inner.shape)
+    log_root = pt.log(pt.diagonal(pt.linalg.cholesky(inner), axis1=1, axis2=2)).sum(axis=1)
+    return total + (pt.linalg.inv(inner) * scatter).sum() / 2 - (summary.counts * log_root).sum()

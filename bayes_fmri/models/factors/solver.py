@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from threadpoolctl import ThreadpoolController
 
 from bayes_fmri._runtime.kernels import thread_count
-from bayes_fmri.models.factors import moves
+from bayes_fmri.models.factors import births, moves
 from bayes_fmri.models.factors.ascent import State, ascend
 from bayes_fmri.models.factors.link import Link
 from bayes_fmri.models.factors.pooling import TargetPrior, adopt_prior, own_prior_cost
@@ -19,6 +19,7 @@ from bayes_fmri.models.factors.starts import starting_states
 _TRIAL_STEPS = 3
 # Steps between tries of the moves, while the ascent is still rising.
 _STRETCH = 8
+_MOST_BIRTHS = 4
 # Smaller blocks spend their time in Python, where threads only get in each other's way.
 _THREADED_SIZE = 300_000
 
@@ -70,7 +71,16 @@ class Ascent:
                 break
 
     def finish(self) -> None:
-        """Climb until neither a step nor a move helps."""
+        """Climb until neither a step nor a move helps, and look for a few factors missed so far."""
+        for _ in range(_MOST_BIRTHS):
+            self._settle()
+            full = self.state.switches.shape[1] - self.problem.n_given >= self.settings.max_factors
+            if full or not self.try_move(partial(births.add_factor, n_jobs=self.settings.n_jobs)):
+                return
+            self.converged = False
+        self._settle()
+
+    def _settle(self) -> None:
         kinds = [moves.drop_unsupported, moves.shear, moves.switch, moves.drop_one]
         trying = kinds
         while len(self.history) < self.settings.max_iter:
@@ -95,9 +105,9 @@ class Ascent:
             state = ascend(self.problem, state, self.settings.n_jobs, rounds=4)
             gain = state.objective - self.state.objective
             if gain > 0:
-                smaller = state.switches.size < self.state.switches.size
+                resized = state.switches.size != self.state.switches.size
                 self._accept(state)
-                return smaller or gain > 2 * self.least_gain
+                return resized or gain > 2 * self.least_gain
             if remaining < _TRIAL_STEPS - 1 and remaining * (state.objective - before) < -gain:
                 break
         return False
@@ -123,11 +133,12 @@ def solve(
 ) -> Ascent:
     """Race the ``starts`` of ``scout``, using them up, and finish the winner.
 
-    The first takes the ``common`` prior, and the second has to make up for going without it.
+    The first takes the ``common`` prior. The second has to make up for going without it, unless
+    the first also hands most of the target's effect to the free factors.
     """
     if common is not None:
         starts[0] = adopt_prior(starts[0], common)
-    lead = sum(own_prior_cost(block.data.shape[1]) for block in problem.blocks)
+    total_effect = _direct_evidence(problem, starts[0])
     runs = []
     while starts:
         run = Ascent(problem, starts.pop(0), settings)
@@ -136,7 +147,18 @@ def solve(
             run.try_move(move)
         run.climb(1)
         runs.append(run)
+    lead = sum(own_prior_cost(block.data.shape[1]) for block in problem.blocks)
+    if max(2 * _direct_evidence(problem, runs[0].state), lead) < total_effect:
+        lead = 0
     best = runs[-1] if runs[-1].state.objective > runs[0].state.objective + lead else runs[0]
     del run, runs
     best.finish()
+    room = settings.max_factors + problem.n_given - best.state.switches.shape[1]
+    if not lead and room >= problem.n_targets and best.try_move(births.free_target):
+        best.converged = False
+        best.finish()
     return best
+
+
+def _direct_evidence(problem: Problem, state: State) -> float:
+    return float(sum(each.evidence[: problem.n_targets].sum() for each in state.loadings))

@@ -63,13 +63,20 @@ def starting_states(
     return states
 
 
+def leading_directions(data: Array, most: int) -> Array:
+    """Return an orthonormal basis, (n_rows, rank), of the top principal components' scores."""
+    n_rows, rank = len(data), min(most, *data.shape)
+    if n_rows > min(data.shape[1], _EXACT_UP_TO):
+        basis = randomized_range_finder(
+            data, size=min(rank + 10, *data.shape), n_iter=3, random_state=0
+        )
+        return np.asarray(basis @ leading_directions(basis.T @ data, rank))
+    top = (n_rows - rank, n_rows - 1)
+    return np.asarray(linalg.eigh(data @ data.T, subset_by_index=top, check_finite=False)[1])
+
+
 def _sketch(block: Block, given: Array, max_factors: int) -> _Sketch:
-    n_rows, n_voxels = block.data.shape
-    rank = min(max_factors + given.shape[1] + 5, n_rows, n_voxels)
-    if n_rows <= min(n_voxels, _EXACT_UP_TO):
-        leading = np.linalg.eigh(block.data @ block.data.T)[1][:, -rank:]
-    else:
-        leading = randomized_range_finder(block.data, size=rank, n_iter=3, random_state=0)
+    leading = leading_directions(block.data, max_factors + given.shape[1] + 5)
     basis = np.linalg.qr(np.hstack([given, leading]))[0]
     data = basis.astype(block.data.dtype).T @ block.data
     return _Sketch(basis, data, basis.T @ given, (data @ data.T).astype(float))

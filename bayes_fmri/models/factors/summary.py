@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.factors.fitting import levelled_codes
 from bayes_fmri.models.factors.inputs import Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel
+from bayes_fmri.models.factors.parts import levelled_codes
 from bayes_fmri.models.factors.problem import distinct_rows, split_by
 
 

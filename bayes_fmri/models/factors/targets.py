@@ -84,7 +84,7 @@ class Classes:
         with np.errstate(divide="ignore"):
             return np.asarray(log_softmax(gain * evidence + np.log(self.prior), axis=-1))
 
-    def gain(self, evidence: Array, codes: Array) -> tuple[float, float]:
+    def gain(self, evidence: Array, codes: Array, expected: float) -> tuple[float, float]:
         """The best tempering of left-out rows, under a log-normal prior, and their log loss."""
         truth = np.argmax(codes @ self.codes.T - np.square(self.codes).sum(axis=1) / 2, axis=1)
         # The training shares, not the user's priors, describe these rows.
@@ -92,7 +92,9 @@ class Classes:
 
         def loss(log_gain: float) -> float:
             scores = log_softmax(np.exp(log_gain) * evidence + np.log(shares), axis=1)
-            return float(log_gain**2 / 2 - scores[np.arange(len(truth)), truth].sum())
+            return float(
+                (log_gain - np.log(expected)) ** 2 / 2 - scores[np.arange(len(truth)), truth].sum()
+            )
 
         best = minimize_scalar(loss, bounds=(-9, 2), options={"xatol": 1e-3})
         return float(np.exp(best.x)), float(best.fun)
@@ -141,11 +143,13 @@ class Numbers:
         variance = np.full(len(belief.mean), belief.covariance[0, 0])
         return np.column_stack([belief.mean[:, 0], variance])
 
-    def gain(self, evidence: Array, codes: Array) -> tuple[float, float]:
-        """The slope of left-out targets on predictions, under a N(1, 1/4) prior, and log loss."""
+    def gain(self, evidence: Array, codes: Array, expected: float) -> tuple[float, float]:
+        """The slope of left-out targets on predictions, with prior SD 1/2, and their log loss."""
         predicted = evidence[:, 0]
         weight = 4 * np.sum((codes[:, 0] - predicted) ** 2) / max(len(codes), 1) + 1e-12
-        slope = max((predicted @ codes[:, 0] + weight) / (predicted @ predicted + weight), 0)
+        slope = max(
+            (predicted @ codes[:, 0] + weight * expected) / (predicted @ predicted + weight), 0
+        )
         error = np.sum((codes[:, 0] - slope * predicted) ** 2) + 1e-12
         return float(slope), float(len(codes) * np.log(error) / 2)
 

@@ -8,9 +8,11 @@ from scipy import linalg
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import check_spelling
 from bayes_fmri.models.factors import fitting
+from bayes_fmri.models.factors.confidence import left_out_within, make_domains
 from bayes_fmri.models.factors.inputs import Examples, Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
 from bayes_fmri.models.factors.model import Domain, FactorModel
+from bayes_fmri.models.factors.parts import levelled_codes, make_problem, prepare, unit_scale
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.problem import some_voxels
 from bayes_fmri.models.factors.readout import OwnEffect
@@ -42,7 +44,7 @@ def update_model(
 def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) -> None:
     """Fit a new domain under the common prior, tied to the stimuli of a group if it shares any."""
     ties = tie_rows(examples.tables)
-    (part,) = fitting.prepare(examples, [0], ties, model.target, settings)
+    (part,) = prepare(examples, [0], ties, model.target, settings)
     known, deviations = unit_codes(ties, [part.codes])
     seen = [name for group in model.groups for name, _ in group.stimuli]
     check_spelling(seen[:1], [name for name, _ in ties.keys[:1] if name not in seen], "stimulus")
@@ -61,7 +63,7 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
         prior = next(space for space in model.spaces if space.group == tied).loadings.prior
         target = slice(model.n_targets)
         common = TargetPrior(prior.spike[target], prior.slab[target], prior.density[target])
-    problem = fitting.make_problem([part], [0], known, deviations)
+    problem = make_problem([part], [0], known, deviations)
     with threads_for(problem.blocks, settings):
         run = solve(problem, scout(problem, settings, link), common, settings)
         if tied is None:
@@ -71,8 +73,8 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
             moment = linalg.block_diag(group.moment, group.count * np.eye(len(numbers)))
             factors = np.append(group.factors, numbers)
             refits = fitting.add_space(model, run, 0, part, tied, factors, (moment, group.count))
-        found = fitting.left_out_within(model, refits, part)
-    model.domains += fitting.make_domains(model, len(model.spaces) - 1, part, refits, found)
+        found = left_out_within(model, refits, part)
+    model.domains += make_domains(model, len(model.spaces) - 1, part, refits, found)
     model.converged = model.converged and run.converged
 
 
@@ -80,7 +82,7 @@ def _newcomer(model: FactorModel, rows: Array) -> Domain:
     domain, voxels = model.stranger(), model.spaces[0].voxels
     if len(rows) > 3:
         typical = some_voxels(voxels.spread(voxels.sd))
-        domain.scale = fitting.unit_scale(some_voxels(rows).std(axis=0, ddof=1), typical)
+        domain.scale = unit_scale(some_voxels(rows).std(axis=0, ddof=1), typical)
     return domain
 
 
@@ -90,7 +92,7 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
     space = model.spaces[old.space]
     table = table.filled(space.voxels.spread(model.anchor(old)[0] * space.voxels.sd * old.scale))
     data = space.voxels.standardise(table.rows) / old.scale
-    codes = fitting.levelled_codes(model.target, table, 0.0)
+    codes = levelled_codes(model.target, table, 0.0)
     labelled = ~np.isnan(codes[:, 0])
     new = replace(old, count=old.count + len(data), labelled=old.labelled + int(labelled.sum()))
     if isinstance(model.target, Numbers) and not refit:
@@ -146,4 +148,7 @@ def _factor_values(
     gain = np.linalg.solve(covariance[target, target], covariance[target])
     values[labelled] += (codes[labelled] - values[labelled, target]) @ gain
     labelled_spread = labelled.sum() * (covariance - covariance[:, target] @ gain)
-    return values, labelled_spread + (~labelled).sum() * covariance, labelled_spread
+    free = np.arange(len(covariance)) >= model.n_targets
+    values[~labelled] *= free
+    spread = labelled_spread + (~labelled).sum() * covariance * np.outer(free, free)
+    return values, spread, labelled_spread
