@@ -24,15 +24,15 @@ def test_summaries_match_arviz_and_numpy(correlation, draws):
     posterior["x"][0, :, 1] += 2
     posterior["x"][0, :, 2] *= 3
     posterior["x"][..., 3] = posterior["x"][..., 3].round()
-    posterior["x"][..., 4] = 1e4 + 1e-3 * posterior["x"][..., 4]
-    summary, result = summarize(posterior["x"], prob=0.9), to_result({"posterior": posterior})
+    summary = summarize(posterior["x"] + 1e7, prob=0.9)  # A far origin must cost no precision.
+    result = to_result({"posterior": posterior})
     np.testing.assert_allclose(summary["r_hat"], az.rhat(result)["x"], rtol=1e-3)
     np.testing.assert_allclose(summary["ess_bulk"], az.ess(result)["x"], rtol=0.02)
     np.testing.assert_allclose(summary["mcse_mean"], az.mcse(result)["x"], rtol=0.02)
     if draws % 2 == 0:
         values = posterior["x"].values.reshape(-1, 6)
         np.testing.assert_allclose(summary["sd"], values.std(axis=0, ddof=1), rtol=1e-6)
-        np.testing.assert_allclose(summary["upper"], np.quantile(values, 0.95, axis=0))
+        np.testing.assert_allclose(summary["upper"] - 1e7, np.quantile(values, 0.95, 0), atol=1e-7)
 
 
 def test_the_worst_of_many_mixed_parameters_raises_no_alarm():
