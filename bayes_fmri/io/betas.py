@@ -11,7 +11,7 @@ import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.files import is_path, name_of, naming
-from bayes_fmri.io.images import Header
+from bayes_fmri.io.images import Image
 from bayes_fmri.io.labels import (
     LABEL,
     LEVELS,
@@ -30,32 +30,32 @@ _MAPS_PER_PART = 64
 
 @dataclass(frozen=True)
 class Betas:
-    """Some beta images: each one's source and name, and which of its maps become examples."""
+    """Some beta images: each with which of its maps become examples."""
 
-    images: list[tuple[Any, str, Array]]
+    images: list[tuple[Image, Array]]
 
     def __len__(self) -> int:
-        return sum(int(chosen.sum()) for _, _, chosen in self.images)
+        return sum(int(chosen.sum()) for _, chosen in self.images)
 
     @property
     def names(self) -> list[str]:
         """The files that are read."""
-        return [name for _, name, chosen in self.images if chosen.any()]
+        return [image.name for image, chosen in self.images if chosen.any()]
 
     def read(self, space: Space) -> Array:
         """The (chosen maps, features) examples."""
         return np.concatenate(
             [
-                space.checked(space.read(space.open(source, name))[chosen], name)
-                for source, name, chosen in self.images
+                space.checked(space.read(image)[chosen], image.name)
+                for image, chosen in self.images
                 if chosen.any()
             ]
         )
 
 
-def are_betas(headers: list[Header], events: Any) -> bool:
+def are_betas(images: list[Image], events: Any) -> bool:
     """Images are betas when each is one map, or when their labels come without onsets."""
-    counts = [header.n_volumes for header in headers]
+    counts = [image.n_volumes for image in images]
     if max(counts) == 1 or events is None:
         return max(counts) == 1
     if isinstance(events, pd.DataFrame) or (is_path(events) and Path(events).is_file()):
@@ -67,13 +67,13 @@ def are_betas(headers: list[Header], events: Any) -> bool:
 
 def plan_betas(
     sources: list[Any],
-    headers: list[Header],
+    images: list[Image],
     labels: Any,
     about: pd.DataFrame,
     selection: Selection,
 ) -> tuple[list[Betas], pd.DataFrame, pd.DataFrame]:
     """The parts to read, and the index levels and table row of every example."""
-    counts = [header.n_volumes for header in headers]
+    counts = [image.n_volumes for image in images]
     with naming(name_of(labels, "The label table")):
         table = _label_table(labels, sources, counts, selection)
     given = [level for level in LEVELS if level in table]
@@ -84,7 +84,7 @@ def plan_betas(
     starts = np.cumsum([0, *counts[:-1]])
     maps = np.split(chosen, starts[1:])
     parts = [
-        Betas([(sources[file], headers[file].name, maps[file]) for file in files])
+        Betas([(images[file], maps[file]) for file in files])
         for _, files in groupby(range(len(sources)), lambda file: starts[file] // _MAPS_PER_PART)
     ]
     return parts, levels[chosen], table.drop(columns=given)[chosen]

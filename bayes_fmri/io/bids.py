@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,15 @@ _IDENTITY = ("study", "sub", "ses", "task", "acq", "dir", "run")
 
 def entities(source: Any) -> dict[str, str]:
     """The key-value pairs of a file's name, with subject and session also taken from folders."""
-    if not is_path(source):
-        return {}
-    found = dict(_ENTITY.findall(Path(source).name))
-    for folder in Path(source).parents[:3]:
-        if match := re.fullmatch(r"(sub|ses)-([^_.]+)", folder.name):
+    return dict(_entities(os.fspath(source))) if is_path(source) else {}
+
+
+@lru_cache(maxsize=2**14)
+def _entities(path: str) -> dict[str, str]:
+    name, *folders = reversed(path.split(os.sep)[-4:])  # noqa: PTH206 (far quicker than Path)
+    found = dict(_ENTITY.findall(name))
+    for folder in folders:
+        if match := re.fullmatch(r"(sub|ses)-([^_.]+)", folder):
             found.setdefault(match[1], match[2])
     if found.get("run", "").isdigit():
         found["run"] = str(int(found["run"]))
@@ -151,9 +156,11 @@ def _applies(file: Path, path: Path, endings: tuple[str, ...]) -> bool:
     keys = entities(file)
     if endings[0].startswith("desc-"):
         del keys["desc"]
+    if not keys.items() <= entities(path).items():
+        return False
     # Words that BIDS does not know, as in sub-01_second_events.tsv, must be the run's too.
     words = {word for word in file.name.split("_")[:-1] if not _ENTITY.match(word)}
-    return keys.items() <= entities(path).items() and words <= set(re.split("[_.]", path.name))
+    return words <= set(re.split("[_.]", path.name))
 
 
 def beside(run: Any, endings: tuple[str, ...]) -> Path | None:

@@ -15,8 +15,9 @@ from bayes_fmri.io.tables import (
     find_column,
     is_number,
     number_columns,
-    read_cells,
     read_table,
+    read_text,
+    split_cells,
     table_from,
 )
 
@@ -131,7 +132,7 @@ def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
     if not is_path(source):
         table = read_table(source)
     else:
-        cells = read_cells(source)
+        cells = split_cells(read_text(source))
         if all(map(is_number, cells.text[0])):
             table = pd.DataFrame(cells.text, index=cells.lines, dtype=object).rename(columns=str)
         else:

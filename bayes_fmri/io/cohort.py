@@ -5,6 +5,7 @@ The work goes through joblib, so ``joblib.parallel_config(backend="dask")`` move
 
 from collections.abc import Hashable, Iterable
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.data.domains import read_domains
 from bayes_fmri.io.betas import Betas
@@ -76,14 +78,16 @@ def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> HierarchicalGNB:
         summaries, kept = zip(*(result for _, result in results), strict=True)
         statistics.append(CellStatistics.merge(summaries) if summaries[1:] else summaries[0])
         examples += [X for X in kept if X is not None]
-    merged = CellStatistics.merge(statistics)
+    names = plan.space.features.to_numpy()
+    merged = replace(CellStatistics.merge(statistics), feature_names=names, space=plan.space)
     del statistics
-    calibration = (pd.concat(examples), pd.concat(compress(labels, keep)))
+    y = pd.concat(compress(labels, keep))
+    X = as_frame(np.concatenate(examples), y.index, plan.space)
     del examples
-    return model.fit_statistics(merged, calibration=[calibration])
+    return model.fit_statistics(merged, calibration=[(X, y)])
 
 
-def _calibration_parts(owners: Any) -> Any:
+def _calibration_parts(owners: Array) -> Array:
     """True for the first few parts of a few domains, spread over the cohort."""
     distinct = pd.unique(owners)
     spread = np.linspace(0, len(distinct) - 1, _CALIBRATION_DOMAINS).round().astype(int)
@@ -94,10 +98,11 @@ def _calibration_parts(owners: Any) -> Any:
 
 def _reduce(
     model: Any, space: Space, task: tuple[Run | Betas, pd.Series, bool]
-) -> tuple[CellStatistics, pd.DataFrame | None]:
+) -> tuple[CellStatistics, Array | None]:
     part, y, keep = task
-    X = as_frame(part.read(space), y.index, space)
-    return model.summarize(X, y), X if keep else None
+    values = part.read(space)
+    # The features' names would outweigh the statistics, so they are added once, after merging.
+    return model.summarize(pd.DataFrame(values, y.index, copy=False), y), values if keep else None
 
 
 def transform_files(

@@ -22,14 +22,16 @@ def read_events(source: Any) -> pd.DataFrame:
         raise ValueError(f"there is no {lacking[0]!r} column; the columns are {list(table)}.")
     if table.empty:
         raise ValueError("there are no events in it.")
-    table = table.rename(columns={column: name for name, column in timing.items()})
+    if any(name != column for name, column in timing.items()):
+        table = table.rename(columns={column: name for name, column in timing.items()})
     onset, duration = number_columns(table, ["onset", "duration"]).T
     for row in np.flatnonzero(~np.isfinite(onset))[:1]:
         what = "an n/a" if np.isnan(onset[row]) else "an infinite"
         raise ValueError(f"line {table.index[row]} has {what} onset. Correct or delete the row.")
     for row in np.flatnonzero((duration < 0) | np.isinf(duration))[:1]:
         raise ValueError(f"line {table.index[row]} has a duration of {duration[row]:g} s.")
-    return table.assign(onset=onset, duration=duration)
+    table["onset"], table["duration"] = onset, duration
+    return table
 
 
 def windows(events: pd.DataFrame, settings: Preprocessing) -> tuple[Array, Array]:

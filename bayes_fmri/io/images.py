@@ -24,6 +24,7 @@ _CHUNK_BYTES = 2**21
 _MOST_COMPRESSION = 1032  # The limit of the deflate format.
 _MOST_LOCATIONS = 2**30  # A whole head at 0.25 mm has 2**29 voxels.
 _SECONDS = {"sec": 1.0, "unknown": 1.0, "msec": 1e-3, "usec": 1e-6}
+_CIFTI_LOCATIONS = ("CIFTI_INDEX_TYPE_BRAIN_MODELS", "CIFTI_INDEX_TYPE_PARCELS")
 _STRUCTURE = "AnatomicalStructurePrimary"
 
 
@@ -56,6 +57,14 @@ class Grid:
         """The brain models or parcels of a CIFTI grid."""
         return cifti2.Cifti2Extension.from_bytes(self.anatomy).get_object().get_axis(1)
 
+    @property
+    def has_parcels(self) -> bool:
+        """Whether the locations are CIFTI parcels rather than voxels or vertices."""
+        return self.kind == "CIFTI" and _CIFTI_LOCATIONS[1].encode() in self.anatomy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "axis"}
+
     def difference(self, other: "Grid") -> str | None:
         """How ``other`` differs, in words, or None if it is the same grid."""
         if self.kind != other.kind:
@@ -65,7 +74,7 @@ class Grid:
         if self.affine is not None and other.affine is not None:
             # Headers hold float32, and tools round quaternions and offsets differently.
             if not np.allclose(self.affine, other.affine, rtol=1e-6, atol=1e-4):
-                theirs, ours = (np.round(g.affine[:3], 4).tolist() for g in (other, self))  # type: ignore[index]
+                theirs, ours = (np.round(a[:3], 4).tolist() for a in (other.affine, self.affine))
                 return f"affine {theirs} against {ours}"
         elif self.anatomy and other.anatomy and self.anatomy != other.anatomy:
             if self.kind == "GIFTI":
@@ -79,7 +88,7 @@ class Grid:
         if self.kind == "NIfTI":
             i, j, k = (axis.tolist() for axis in np.unravel_index(locations, self.shape, "F"))
             return [f"{x}_{y}_{z}" for x, y, z in zip(i, j, k, strict=True)]
-        if self.kind == "CIFTI" and isinstance(self.axis, cifti2.ParcelsAxis):
+        if self.has_parcels:
             return list(self.axis.name[locations].tolist())
         word = "vertex" if self.kind == "GIFTI" else "grayordinate"
         return [f"{word}_{location}" for location in locations.tolist()]
@@ -96,7 +105,7 @@ class Grid:
         if self.kind == "CIFTI":
             image = cifti2.Cifti2Image(values, (cifti2.ScalarAxis(names), self.axis))
             image.nifti_header.set_intent(
-                "ConnParcelScalr" if self.extension == ".pscalar.nii" else "ConnDenseScalar"
+                "ConnParcelScalr" if self.has_parcels else "ConnDenseScalar"
             )
             return image
         arrays = [
@@ -110,7 +119,7 @@ class Grid:
     def extension(self) -> str:
         """How the name of a file made by `to_image` should end."""
         if self.kind == "CIFTI":
-            return ".pscalar.nii" if isinstance(self.axis, cifti2.ParcelsAxis) else ".dscalar.nii"
+            return ".pscalar.nii" if self.has_parcels else ".dscalar.nii"
         return ".nii.gz" if self.kind == "NIfTI" else ".func.gii"
 
 
@@ -119,16 +128,6 @@ def is_image(source: Any) -> bool:
     if is_path(source):
         return str(source).lower().endswith((".nii", ".nii.gz", ".gii", ".img", ".hdr", ".mgz"))
     return isinstance(source, nib.filebasedimages.FileBasedImage)
-
-
-@dataclass(frozen=True)
-class Header:
-    """What is kept of an `Image` while its file is closed."""
-
-    name: str
-    n_volumes: int
-    tr: float | None
-    start: float
 
 
 class Image:
@@ -143,64 +142,77 @@ class Image:
         Seconds per volume, if the header states them.
     start : float
         The time of the first volume, which only CIFTI headers state.
+    region_names : dict of int to str
+        The label table of a CIFTI or GIFTI atlas.
     """
 
     def __init__(self, source: Any, role: str = "the image") -> None:
         self.name = name_of(source, role)
         self.tr: float | None = None
         self.start = 0.0
+        self.region_names: dict[int, str] = {}
+        self._path = Path(source).expanduser() if is_path(source) else None
         with decoding(self.name, _KIND):
-            self.image: Any = nib.load(Path(source).expanduser()) if is_path(source) else source
-            if isinstance(self.image, gifti.GiftiImage):
-                self._describe_gifti()
-            elif isinstance(self.image, cifti2.Cifti2Image):
-                self._describe_cifti()
+            image: Any = source if self._path is None else nib.load(self._path)
+            if isinstance(image, gifti.GiftiImage):
+                self._describe_gifti(image)
+            elif isinstance(image, cifti2.Cifti2Image):
+                self._describe_cifti(image)
             else:
-                self._describe_nifti()
+                self._describe_nifti(image)
         self._check_size()
-        self.header = Header(self.name, self.n_volumes, self.tr, self.start)
 
-    def _describe_nifti(self) -> None:
-        shape, header = self.image.shape, self.image.header
+    def _describe_nifti(self, image: Any) -> None:
+        shape, header = image.shape, image.header
         if len(shape) < 3 or math.prod(shape[4:]) != 1:
             raise FileError(f"{self.name}: shape {shape} is neither a volume nor a series of them.")
         is_nifti = isinstance(header, nib.Nifti1Header)
         code = int(header["sform_code"]) if is_nifti else 0
-        self.grid = Grid("NIfTI", tuple(map(int, shape[:3])), np.array(self.image.affine), code)
-        self.n_volumes = int(math.prod(shape[3:]))
+        self.grid = Grid("NIfTI", tuple(map(int, shape[:3])), np.array(image.affine), code)
+        self.n_volumes, self._data = int(math.prod(shape[3:])), image.dataobj
         if is_nifti and len(shape) > 3:
             step, unit = header["pixdim"][4], header.get_xyzt_units()[1]
             # A bare 1 is what libraries write when nobody gave them a TR.
             if step > 0 and unit in _SECONDS and (step, unit) != (1, "unknown"):
                 self.tr = float(str(step)) * _SECONDS[unit]
 
-    def _describe_cifti(self) -> None:
-        rows, axis = (self.image.header.get_axis(index) for index in (0, 1))
-        if not isinstance(axis, cifti2.BrainModelAxis | cifti2.ParcelsAxis) or isinstance(
-            rows, cifti2.BrainModelAxis | cifti2.ParcelsAxis
-        ):
+    def _describe_cifti(self, image: Any) -> None:
+        kinds = [image.header.get_index_map(n).indices_map_to_data_type for n in (0, 1)]
+        if kinds[0] in _CIFTI_LOCATIONS or kinds[1] not in _CIFTI_LOCATIONS:
             raise FileError(f"{self.name}: this CIFTI file holds neither a time series nor maps.")
-        header = cifti2.Cifti2Header.from_axes((cifti2.ScalarAxis(["map"]), axis))
-        self.grid = Grid("CIFTI", (len(axis),), None, header.to_xml())
-        vars(self.grid)["axis"] = axis
-        self.n_volumes = int(self.image.shape[0])
+        header = cifti2.Cifti2Header()
+        header.matrix.append(cifti2.ScalarAxis(["map"]).to_mapping(0))
+        header.matrix.append(image.header.get_index_map(1))
+        self.grid = Grid("CIFTI", (int(image.shape[1]),), None, header.to_xml())
+        self.n_volumes, self._data = int(image.shape[0]), image.dataobj
+        rows = image.header.get_axis(0)
         if isinstance(rows, cifti2.SeriesAxis) and rows.unit == "SECOND" and rows.step > 0:
             self.tr, self.start = float(rows.step), float(rows.start)
+        elif isinstance(rows, cifti2.LabelAxis):
+            self.region_names = {number: name for number, (name, _) in rows.label[0].items()}
 
-    def _describe_gifti(self) -> None:
-        arrays = self.image.darrays
-        if not arrays or self.image.get_arrays_from_intent("pointset"):
+    def _describe_gifti(self, image: Any) -> None:
+        arrays = image.darrays
+        if not arrays or image.get_arrays_from_intent("pointset"):
             raise FileError(f"{self.name}: this GIFTI file holds a mesh or nothing, not data.")
-        self._values = np.column_stack([array.data for array in arrays]).T
-        structure = self.image.meta.get(_STRUCTURE) or arrays[0].meta.get(_STRUCTURE)
-        self.grid = Grid("GIFTI", self._values.shape[1:], None, structure)
-        self.n_volumes = len(self._values)
-        if step := float(self.image.meta.get("TimeStep") or arrays[0].meta.get("TimeStep") or 0):
+        self._data = np.column_stack([array.data for array in arrays]).T
+        structure = image.meta.get(_STRUCTURE) or arrays[0].meta.get(_STRUCTURE)
+        self.grid = Grid("GIFTI", self._data.shape[1:], None, structure)
+        self.n_volumes = len(self._data)
+        self.region_names = image.labeltable.get_labels_as_dict()
+        if step := float(image.meta.get("TimeStep") or arrays[0].meta.get("TimeStep") or 0):
             # The format gives no unit: FreeSurfer writes milliseconds, and others seconds.
             self.tr = step / 1000 if step >= 50 else step
 
+    def on(self, grid: Grid) -> "Image":
+        """This image, made cheap to keep: it shares the equal ``grid`` and holds no file's data."""
+        self.grid = grid
+        if grid.kind == "GIFTI" and self._path is not None:
+            self._data = None
+        return self
+
     def _check_size(self) -> None:
-        proxy = getattr(self.image, "dataobj", None)
+        proxy = self._data
         if not isinstance(proxy, ArrayProxy) or not is_path(proxy.file_like):
             return
         shape = tuple(map(int, proxy.shape))
@@ -223,11 +235,8 @@ class Image:
                 yield values if (slope, intercept) == (1, 0) else values * slope + intercept
 
     def _stored_chunks(self) -> Iterator[tuple[Array, float, float]]:
-        if self.grid.kind == "GIFTI":
-            yield self._values, 1, 0
-            return
-        data = self.image.dataobj
-        if self.grid.kind == "CIFTI":
+        data = Image(self._path)._data if self._data is None else self._data
+        if self.grid.kind != "NIfTI":
             yield np.asanyarray(data), 1, 0
             return
         spans = blocks(self.n_volumes, _CHUNK_BYTES // (4 * self.grid.size))

@@ -1,8 +1,9 @@
 """Checking every header and table, and deciding what to read, before the voxels are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io import bids
 from bayes_fmri.io.betas import Betas, are_betas, plan_betas
 from bayes_fmri.io.cleaning import Preprocessing, find_confounds, is_auto
-from bayes_fmri.io.files import FileError, is_path, name_of
+from bayes_fmri.io.files import FileError, is_path
 from bayes_fmri.io.images import Image
 from bayes_fmri.io.labels import Selection, describe_images, index_examples
 from bayes_fmri.io.runs import Run, find_events, own_events, plan_run, tabulate_runs
@@ -60,21 +61,18 @@ def plan_trials(
     wanted = None if conditions is None else np.array(conditions, dtype=object).ravel().tolist()
     selection = Selection(label, wanted, needs_labels=like is None)
     sources = bids.expand(images, [bids.BOLD], select, _with_events if events is None else list)
-    names = [name_of(source, f"Image {position}") for position, source in enumerate(sources)]
+    opened = (Image(source, f"Image {number}") for number, source in enumerate(sources))
     if space is None:
-        first = Image(sources[0], names[0])
-        if mask is None and atlas is None:
-            mask = _common_mask(sources, names, first)
-        space = without_empty_regions(build_space(first, mask, atlas, atlas_labels))
-    reference = names[0] if like is None else "the fitted model"
-    headers = [space.open(*image, reference).header for image in zip(sources, names, strict=True)]
+        space, checked = _choose_space(sources, opened, mask, atlas, atlas_labels)
+    else:
+        checked = [space.admit(image, "the fitted model") for image in opened]
     about = describe_images(sources, metadata)
 
     parts: Sequence[Run | Betas]
-    if are_betas(headers, events):
+    if are_betas(checked, events):
         if preprocessing or tr is not None or not (confounds is None or is_auto(confounds)):
             raise ValueError("Beta images are read as they are: tr and cleaning do not apply.")
-        parts, levels, table = plan_betas(sources, headers, events, about, selection)
+        parts, levels, table = plan_betas(sources, checked, events, about, selection)
         tables = [events] * len(parts)
         found = replace(space, preprocessing=None)
     else:
@@ -85,7 +83,7 @@ def plan_trials(
         settings = replace(settings, has_confounds=confounds[0] is not None)
         checks = {"override_tr": override_tr, "drop_unrecorded": drop_unrecorded}
         plan = partial(plan_run, settings=settings, selection=selection, **checks)
-        parts = runs = list(map(plan, sources, headers, tables, confounds, per_file(tr, sources)))
+        parts = runs = list(map(plan, sources, checked, tables, confounds, per_file(tr, sources)))
         levels, table = tabulate_runs(runs, about)
         found = replace(space, preprocessing=settings)
     if like is not None and (difference := space.difference(found)):
@@ -118,18 +116,27 @@ def _with_events(runs: list[Any]) -> list[Any]:
     return [run for run in runs if bids.entities(run).get("task") in tasks] or runs
 
 
-def _common_mask(sources: list[Any], names: list[str], first: Image) -> Array:
-    """What all of fMRIPrep's brain masks cover, or else where every image has data."""
-    inside = np.ones(first.grid.size, bool)
-    whole = Space(first.grid, np.flatnonzero(inside))
-    for source, name in zip(sources, names, strict=True):
-        image = whole.open(source, name, names[0])
-        is_volume = image.grid.kind == "NIfTI"
-        if is_volume and (brain := bids.beside(source, bids.BRAIN_MASKS)):
-            inside &= read_mask(brain, image)
-        else:
-            volumes = next(image.chunks())
-            inside &= np.isfinite(volumes).any(axis=0) & (volumes.any(axis=0) | (not is_volume))
-        if not inside.any():
-            raise FileError(f"{name}: it has no data where the other images do. Pass mask=.")
-    return inside.reshape(first.grid.shape, order="F")
+def _choose_space(
+    sources: list[Any], opened: Iterator[Image], mask: Any, atlas: Any, atlas_labels: Any
+) -> tuple[Space, list[Image]]:
+    """The space, and the images on it. With no mask or atlas it is what every image covers."""
+    first = next(opened)
+    space = without_empty_regions(build_space(first, mask, atlas, atlas_labels))
+    inside, images = np.ones(first.grid.size, bool), []
+    for source, image in zip(sources, chain([first], opened), strict=True):
+        if mask is None and atlas is None and not space.grid.difference(image.grid):
+            inside &= _coverage(source, image)
+            if not inside.any():
+                raise FileError(f"{image.name}: it has no data where the others do. Pass mask=.")
+        images.append(space.admit(image, first.name))
+    return replace(space, locations=space.locations[inside[space.locations]]), images
+
+
+def _coverage(source: Any, image: Image) -> Array:
+    """fMRIPrep's brain mask for the image, or else where its first volumes hold data."""
+    is_volume = image.grid.kind == "NIfTI"
+    if is_volume and (brain := bids.beside(source, bids.BRAIN_MASKS)):
+        return read_mask(brain, image)
+    volumes = next(image.chunks())[:8]
+    covered: Array = np.isfinite(volumes).any(axis=0) & (volumes.any(axis=0) | (not is_volume))
+    return covered

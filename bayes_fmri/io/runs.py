@@ -21,7 +21,7 @@ from bayes_fmri.io.cleaning import (
 )
 from bayes_fmri.io.events import in_window, read_events, recorded, trial_weights
 from bayes_fmri.io.files import FileError, is_path, name_of, naming
-from bayes_fmri.io.images import Header
+from bayes_fmri.io.images import Image
 from bayes_fmri.io.labels import LABEL, Selection, count_within
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.timing import run_timing
@@ -33,8 +33,7 @@ _BLOCK_VALUES = 2**17  # A block of features and its residuals stay in the cache
 class Run:
     """A 4-D image, its events, and which of them become examples."""
 
-    source: Any
-    name: str
+    image: Image
     tr: float
     times: Array
     events: pd.DataFrame
@@ -47,24 +46,24 @@ class Run:
     @property
     def names(self) -> list[str]:
         """The files that are read."""
-        return [self.name]
+        return [self.image.name]
 
     def read(self, space: Space) -> Array:
         """The (chosen events, features) examples."""
         settings = space.preprocessing
         assert settings is not None
-        series = space.read(space.open(self.source, self.name))
+        series = space.read(self.image)
         kept = ~self.nuisance.censored
         series[~kept] = 0
         examples = np.empty((len(self), series.shape[1]), np.float32)
-        with naming(self.name), np.errstate(invalid="ignore"):
+        with naming(self.image.name), np.errstate(invalid="ignore"):
             regressors = with_global_signal(self.nuisance, series, space.sizes).regressors
             basis = nuisance_basis(regressors, kept, self.tr, settings)
             weights = trial_weights(self.events, self.chosen, self.times, kept, basis, settings)
             weights = weights.astype(np.float32)
             for block in blocks(series.shape[1], max(256, _BLOCK_VALUES // len(series))):
                 examples[:, block] = weights @ clean(series[:, block], basis, kept, settings)
-        return space.checked(examples, self.name)
+        return space.checked(examples, self.image.name)
 
 
 def own_events(run: Any) -> Path | None:
@@ -88,7 +87,7 @@ def find_events(sources: list[Any], events: Any) -> list[Any]:
 
 def plan_run(
     source: Any,
-    header: Header,
+    image: Image,
     events_source: Any,
     confounds: Any,
     tr: float | None,
@@ -99,13 +98,13 @@ def plan_run(
     selection: Selection,
 ) -> Run:
     """Check a run's timing, events and confounds against each other."""
-    with naming(header.name):
-        tr, start = run_timing(source, header, tr, override_tr)
+    with naming(image.name):
+        tr, start = run_timing(source, image, tr, override_tr)
         if tr is None:
             raise ValueError("the TR is missing from header and sidecar. Pass tr= in seconds.")
-    times = start + tr * np.arange(header.n_volumes)
-    nuisance = read_nuisance(confounds, header.n_volumes, settings, header.name)
-    with naming(f"{name_of(events_source, 'The events')} (for {header.name})"):
+    times = start + tr * np.arange(image.n_volumes)
+    nuisance = read_nuisance(confounds, image.n_volumes, settings, image.name)
+    with naming(f"{name_of(events_source, 'The events')} (for {image.name})"):
         events = read_events(events_source)
         events[LABEL] = selection.labels(events)
         if events[LABEL].isna().all():
@@ -119,9 +118,9 @@ def plan_run(
                 f"Make window at least as long as the TR, {tr:g} s."
             )
     if (lost := chosen & inside.any(axis=1) & ~(inside & ~nuisance.censored).any(axis=1)).any():
-        message = f"{header.name}: left out {lost.sum()} trials whose volumes are all censored."
+        message = f"{image.name}: left out {lost.sum()} trials whose volumes are all censored."
         warnings.warn(message, stacklevel=4)
-    return Run(source, header.name, tr, times, events, chosen & ~lost, nuisance)
+    return Run(image, tr, times, events, chosen & ~lost, nuisance)
 
 
 def tabulate_runs(runs: list[Run], about: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -1,12 +1,11 @@
 """From files of region time series, or images and an atlas, to `Scans`."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from nibabel import cifti2
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.scans import Scans
@@ -22,7 +21,7 @@ from bayes_fmri.io.cleaning import (
     with_global_signal,
 )
 from bayes_fmri.io.files import FileError, is_path, map_files, name_of, naming
-from bayes_fmri.io.images import Header, Image, is_image
+from bayes_fmri.io.images import Image, is_image
 from bayes_fmri.io.participants import join_participants
 from bayes_fmri.io.regions import Series, line_up
 from bayes_fmri.io.series import ORIENTATIONS, read_series
@@ -39,7 +38,9 @@ class ScanFile:
 
     source: Any
     name: str
+    #: For an image, its regions and the image itself.
     space: Space | None
+    image: Image | None
     confounds: Any
     displacement: Any
     tr: float | None
@@ -51,8 +52,8 @@ class ScanFile:
     def read(self) -> Series:
         """Read, clean and censor the scan."""
         with naming(self.name):
-            values, regions, header = self._values()
-            tr = run_timing(self.source, header, self.tr, self.override_tr)[0]
+            values, regions = self._values()
+            tr = run_timing(self.source, self.image, self.tr, self.override_tr)[0]
             if np.isinf(values).any():
                 raise ValueError(f"volume {np.argwhere(np.isinf(values))[0, 0]} is infinite.")
             nuisance = read_nuisance(
@@ -65,17 +66,16 @@ class ScanFile:
             )
         return Series(self.name, values, regions, tr, nuisance.censored)
 
-    def _values(self) -> tuple[Array, Sequence[Hashable] | None, Header | None]:
-        if self.space is None:
-            return *read_series(self.source, self.orientation, self.variable), None
-        image = Image(self.source, self.name)
-        if image.n_volumes < 2:
+    def _values(self) -> tuple[Array, Sequence[Hashable] | None]:
+        if self.space is None or self.image is None:
+            return read_series(self.source, self.orientation, self.variable)
+        if self.image.n_volumes < 2:
             raise ValueError("it holds one map, not a time series.")
-        values = self.space.read(image)
+        values = self.space.read(self.image)
         if self.space.regions is not None:
             # Outside the field of view an image is zero throughout: nothing was measured there.
             values[:, ~values.any(axis=0)] = np.nan
-        return values, self.space.features.tolist(), image.header
+        return values, self.space.features.tolist()
 
 
 def read_scans(
@@ -197,12 +197,12 @@ def plan_scans(
         if (column := find_column(metadata, tr)) is None:
             raise ValueError(f"tr={tr!r} is no column of the participants table: {list(metadata)}.")
         tr = metadata[column]
-    spaces = _spaces(sources, names, mask, atlas, atlas_labels)
+    spaces, images = zip(*_open_images(sources, names, mask, atlas, atlas_labels), strict=True)
     if atlas is None and is_auto(confounds):
         confounds = None  # Region series come from a pipeline that has cleaned them already.
     tables = find_confounds(sources, confounds)
     motion = _displacements(sources, tables, displacement) if max_fd else [None] * len(sources)
-    own = zip(sources, names, spaces, tables, motion, per_file(tr, sources), strict=True)
+    own = zip(sources, names, spaces, images, tables, motion, per_file(tr, sources), strict=True)
     return [ScanFile(*each, override_tr, orientation, variable, settings) for each in own], metadata
 
 
@@ -221,29 +221,28 @@ def _metadata(sources: list[Any], ids: Any, participants: Any, id_column: str | 
     return metadata.assign(file=[str(source) if is_path(source) else None for source in sources])
 
 
-def _spaces(
+def _open_images(
     sources: list[Any], names: list[str], mask: Any, atlas: Any, atlas_labels: Any
-) -> list[Space | None]:
-    """Each image's regions. The atlas is resampled once per distinct grid."""
+) -> Iterator[tuple[Space | None, Image | None]]:
+    """Each image with its regions. The atlas is resampled once per distinct grid."""
     built: list[Space] = []
-    spaces: list[Space | None] = []
     for source, name in zip(sources, names, strict=True):
         if not is_image(source):
             if atlas is not None or mask is not None:
                 raise FileError(f"{name}: this is no image, so atlas and mask do not apply.")
-            spaces.append(None)
+            yield None, None
             continue
         image = Image(source, name)
-        dense = image.grid.kind == "NIfTI" or (
-            image.grid.kind == "CIFTI" and isinstance(image.grid.axis, cifti2.BrainModelAxis)
-        )
-        if dense and atlas is None and mask is None:
+        if (
+            atlas is None
+            and mask is None
+            and not (image.grid.has_parcels or image.grid.kind == "GIFTI")
+        ):
             raise FileError(f"{name}: this holds voxels or vertices. Pass atlas= to get regions.")
         space = next((old for old in built if not old.grid.difference(image.grid)), None)
         if space is None:
             built.append(space := build_space(image, mask, atlas, atlas_labels))
-        spaces.append(space)
-    return spaces
+        yield space, image.on(space.grid)
 
 
 def _displacements(sources: list[Any], confounds: list[Any], given: Any) -> list[Any]:

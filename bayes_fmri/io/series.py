@@ -1,18 +1,31 @@
 """One file of region time series: text, .npy or .mat."""
 
+import unicodedata
 from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.files import decoding
 from bayes_fmri.io.results import unescape
-from bayes_fmri.io.tables import is_comment, is_number, is_unnamed, read_cells, to_numbers
+from bayes_fmri.io.tables import (
+    MISSING,
+    is_comment,
+    is_number,
+    is_unnamed,
+    read_text,
+    split_cells,
+    to_numbers,
+)
 
 ORIENTATIONS = ("time-by-regions", "regions-by-time")
 
+_HEAD_LINES = 6
 _TIME_NAMES = {"index", "row", "time", "date", "t", "tr", "volume", "vol", "frame", "timepoint"}
 _REGION_NAMES = {"region", "roi", "parcel", "label", "name"}
 
@@ -46,7 +59,7 @@ def oriented(values: Array, orientation: str | None) -> Array:
             "orientation='regions-by-time'."
         )
     values = values if values.dtype.kind == "f" else values.astype(np.float64)
-    return np.ascontiguousarray(values if orientation == ORIENTATIONS[0] else values.T)
+    return np.array(values if orientation == ORIENTATIONS[0] else values.T, order="C")
 
 
 def _read_matlab(path: Path, variable: str | None) -> Array:
@@ -75,24 +88,65 @@ def _read_matlab(path: Path, variable: str | None) -> Array:
         return np.asarray(scipy.io.loadmat(path, variable_names=[variable])[variable])
 
 
-def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | None]:
-    cells = read_cells(path)
+class _Table(NamedTuple):
+    values: Array
+    #: What stands above the columns and beside the rows, and in the cell where those meet.
+    header: list[str] | None
+    row_names: list[str] | None = None
+    corner: str = ""
+    empty_lines: Sequence[int] = ()
+
+
+def _parse_quickly(path: Path) -> _Table | None:
+    """Most files are plain numbers below their first lines, and pandas reads those far faster."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            head = split_cells(unicodedata.normalize("NFC", "".join(islice(file, _HEAD_LINES))))
+        header = _names(head.text[0]) if _is_header(head.text) else None
+        values = pd.read_csv(
+            path,
+            sep=r"\s+" if head.separator == " " else head.separator,
+            header=None,
+            skiprows=head.lines[0] - (header is None),
+            dtype=np.float64,
+            na_values=MISSING,
+            keep_default_na=False,
+            compression=None,
+        ).to_numpy()
+    except ValueError:
+        return None
+    # pandas pads short rows with NaN, so a gap in the last column calls for a closer look.
+    if values.shape[1] != head.text.shape[1] or len(values) < 2 or np.isnan(values[:, -1]).any():
+        return None
+    has_blank_column = header and ("" in header[1:] or np.isnan(values[:, 0]).all())
+    return None if has_blank_column else _Table(values, header)
+
+
+def _parse_by_cell(path: Path) -> _Table:
+    cells = split_cells(read_text(path))
     text, lines = cells.text, cells.lines
-    header = row_names = None
+    header, row_names, corner = None, None, ""
     if _is_header(text):
         text = text[:, [any(map(str.strip, column)) for column in text.T]]
-        header = [unescape(name.strip().lstrip("# ")) for name in text[0]]
-        text, lines = text[1:], lines[1:]
+        header, text, lines = _names(text[0]), text[1:], lines[1:]
     if len(text) < 2:
         raise ValueError("it has fewer than two rows of numbers.")
     if not any(map(is_number, text[:, 0])):
-        row_names = [unescape(name.strip()) for name in text[:, 0]]
-        corner = header[0].casefold() if header else ""
-        if corner in _TIME_NAMES or corner in _REGION_NAMES:
-            orientation = orientation or ORIENTATIONS[corner in _REGION_NAMES]
-        text, header = text[:, 1:], header and header[1:]
+        row_names, text = _names(text[:, 0]), text[:, 1:]
+        if header:
+            corner, *header = header
     columns = header or [f"column {number + 1}" for number in range(text.shape[1])]
-    values = to_numbers(text, lines, columns)
+    return _Table(to_numbers(text, lines, columns), header, row_names, corner, cells.empty_lines)
+
+
+def _names(cells: Array) -> list[str]:
+    return [unescape(name.strip().lstrip("# ")) for name in cells]
+
+
+def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | None]:
+    values, header, row_names, corner, empty_lines = _parse_quickly(path) or _parse_by_cell(path)
+    if corner.casefold() in _TIME_NAMES | _REGION_NAMES:
+        orientation = orientation or ORIENTATIONS[corner.casefold() in _REGION_NAMES]
     while values.shape[1] > 1 and _is_index(values, header[0] if header else None):
         values, header = values[:, 1:], header and header[1:]
     if header and _counts_up(header) and (header[0] == "0" or row_names):
@@ -105,9 +159,9 @@ def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | 
             "orientation='regions-by-time' was given."
         )
     values = oriented(values, orientation)
-    if cells.empty_lines and orientation == ORIENTATIONS[0]:
+    if empty_lines and orientation == ORIENTATIONS[0]:
         raise ValueError(
-            f"line {cells.empty_lines[0]} has separators but no values, and may or may not be a "
+            f"line {empty_lines[0]} has separators but no values, and may or may not be a "
             "volume. Delete it, or fill it with n/a to keep its place in time."
         )
     return values, _distinct(header if orientation == ORIENTATIONS[0] else row_names)

@@ -51,7 +51,7 @@ class Space:
     @cached_property
     def features(self) -> pd.Index:
         """The features' names: regions, ``i_j_k`` for voxels, or numbered vertices."""
-        return pd.Index(self.regions or self.grid.names(self.locations), name="feature")
+        return pd.Index(self.regions or self.grid.names(self.locations), object, name="feature")
 
     @property
     def sizes(self) -> Array | None:
@@ -97,15 +97,14 @@ class Space:
         what = f"{len(self.regions)} regions" if self.regions else f"{len(self.locations)} features"
         return f"Space({what} of a {self.grid.kind} grid {self.grid.shape})"
 
-    def open(self, source: Any, name: str, reference: str = "the mask") -> Image:
-        """Open an image, unless it is on another grid than ``reference``, which this came from."""
-        image = Image(source, name)
+    def admit(self, image: Image, reference: str) -> Image:
+        """The image, unless it is on another grid than ``reference``, which this came from."""
         if difference := self.grid.difference(image.grid):
             raise FileError(
-                f"{name}: it is in another space than {reference}: {difference}. Resample the "
-                "images to one grid."
+                f"{image.name}: it is in another space than {reference}: {difference}. Resample "
+                "the images to one grid."
             )
-        return image
+        return image.on(self.grid)
 
     def checked(self, examples: Array, name: str) -> Array:
         """Refuse (examples, features) with an infinity or an empty row. NaN marks a gap."""
@@ -296,10 +295,10 @@ def _read_atlas(atlas: Any, labels: Any, image: Image) -> tuple[Array, dict[int,
         labels = atlas.get("lut", atlas.get("labels")) if labels is None else labels
         atlas = atlas["maps"]
     codes = _one_map(atlas, image, "atlas")
-    stored, own = codes, None
+    stored, names = codes, {}
     if is_path(atlas) or is_image(atlas):
         own = Image(atlas)
-        stored = np.nan_to_num(own.read()[0])
+        stored, names = np.nan_to_num(own.read()[0]), own.region_names
     numbers = np.sort(pd.unique(stored))
     numbers = numbers[numbers > 0]
     if (np.abs(numbers - np.rint(numbers)) > 1e-3).any():
@@ -309,7 +308,7 @@ def _read_atlas(atlas: Any, labels: Any, image: Image) -> tuple[Array, dict[int,
         )
     present = [int(number) for number in np.unique(np.rint(numbers))]
     with naming(name_of(labels, "atlas_labels")):
-        names = _stored_names(own) if labels is None else _given_names(labels, present)
+        names = names if labels is None else _given_names(labels, present)
         if labels is not None and (unnamed := [n for n in present if n not in names]):
             raise ValueError(f"there is no name for the atlas's region {unnamed[0]}.")
     chosen = {number: names.get(number, str(number)) for number in present}
@@ -317,16 +316,6 @@ def _read_atlas(atlas: Any, labels: Any, image: Image) -> tuple[Array, dict[int,
     counts = Counter(chosen.values())
     unique = {n: name if counts[name] == 1 else f"{name}_{n}" for n, name in chosen.items()}
     return np.rint(codes).astype(np.int64), unique
-
-
-def _stored_names(atlas: Image | None) -> dict[int, str]:
-    if atlas is not None and atlas.grid.kind == "GIFTI":
-        return dict(atlas.image.labeltable.get_labels_as_dict())
-    if atlas is not None and atlas.grid.kind == "CIFTI":
-        axis = atlas.image.header.get_axis(0)
-        if isinstance(axis, cifti2.LabelAxis):
-            return {number: name for number, (name, _) in axis.label[0].items()}
-    return {}
 
 
 def _given_names(labels: Any, present: list[int]) -> dict[int, str]:

@@ -10,6 +10,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,9 @@ from bayes_fmri.io.results import unescape
 
 # In order of precedence: a comma may be a decimal mark, and a space part of a name.
 _SEPARATORS = "\t;|, "
-_MISSING = {"", "n/a", "N/A", "NaN", "nan", "#N/A"}
+MISSING = {"", "n/a", "N/A", "NaN", "nan", "#N/A"}
 # As labels these could be real: a site in North America, a condition with no stimulus.
-_MISSING_NUMBERS = {cell.casefold() for cell in _MISSING} | {"na", "null", "none"}
+_MISSING_NUMBERS = {cell.casefold() for cell in MISSING} | {"na", "null", "none"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
@@ -39,14 +41,19 @@ class Cells:
     lines: Array
     #: Lines between rows that hold separators and nothing else.
     empty_lines: list[int]
+    separator: str
 
 
-def read_cells(path: PathLike) -> Cells:
-    """Split a text file into cells, leaving out titles, comments and blank rows."""
+def read_text(path: PathLike) -> str:
+    """A file's text. Accents get one form, as macOS and other systems store them differently."""
     try:
-        content = unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))
+        return unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError("this is not UTF-8 text. Save it as TSV or CSV in UTF-8.") from None
+
+
+def split_cells(content: str) -> Cells:
+    """Split text into cells, leaving out titles, comments and blank rows."""
     try:
         separator = _separator(content)
         rows = _split(content, separator)
@@ -62,7 +69,7 @@ def read_cells(path: PathLike) -> Cells:
     # Spreadsheets and trailing separators leave last columns with nothing in them.
     while not "".join(text[:, -1]).strip():
         text = text[:, :-1]
-    return Cells(text, np.array(list(body)), empty)
+    return Cells(text, np.array(list(body)), empty, separator)
 
 
 def _split(content: str, separator: str) -> dict[int, list[str]]:
@@ -217,7 +224,7 @@ def read_table(source: PathLike | pd.DataFrame) -> pd.DataFrame:
         named = [name for name in table.index.names if name is not None and name not in table]
         table = table.reset_index(named) if named else table
         return table.set_axis(np.arange(len(table)) + 1).rename(columns=str)
-    return table_from(read_cells(source))
+    return table_from(split_cells(read_text(source)))
 
 
 def table_from(cells: Cells) -> pd.DataFrame:
@@ -229,8 +236,9 @@ def table_from(cells: Cells) -> pd.DataFrame:
     body = np.frompyfunc(_label, 1, 1)(cells.text[1:])
     if headers := np.flatnonzero((cells.text[1:] == cells.text[0]).all(axis=1)).tolist():
         raise ValueError(f"line {cells.lines[headers[0] + 1]} repeats the header.")
-    table = pd.DataFrame(body, index=cells.lines[1:], columns=names, dtype=object)
-    return table.loc[:, [not is_unnamed(name) for name in names]]
+    named = [not is_unnamed(name) for name in names]
+    columns = pd.Index(list(compress(names, named)), object)
+    return pd.DataFrame(body[:, named], cells.lines[1:], columns, object)
 
 
 def is_unnamed(name: str) -> bool:
@@ -240,27 +248,31 @@ def is_unnamed(name: str) -> bool:
 
 def _label(cell: str) -> str | None:
     cell = cell.strip()
-    return None if cell in _MISSING else unescape(cell)
+    return None if cell in MISSING else unescape(cell)
 
 
 def find_column(table: pd.DataFrame, *wanted: str) -> str | None:
     """The first of ``wanted`` that the table has, whatever its case, spaces and hyphens."""
-    by_key = {_column_key(name): name for name in table.columns}
     for name in wanted:
         if name in table.columns:
             return name
-        if _column_key(name) in by_key:
-            return str(by_key[_column_key(name)])
+        for column in table.columns:
+            if _column_key(column) == _column_key(name):
+                return str(column)
     return None
 
 
+@lru_cache(maxsize=4096)
 def _column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def number_columns(table: pd.DataFrame, names: list[str]) -> Array:
     """The named columns as a (rows, columns) array of floats, NaN where missing."""
-    return to_numbers(table[names].to_numpy(dtype=object), table.index, names)
+    text = np.empty((len(table), len(names)), object)
+    for column, name in enumerate(names):
+        text[:, column] = table[name].to_numpy(dtype=object)
+    return to_numbers(text, table.index, names)
 
 
 def with_types(table: pd.DataFrame, text: Iterable[str] = ()) -> pd.DataFrame:

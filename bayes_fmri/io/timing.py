@@ -8,13 +8,13 @@ import pandas as pd
 
 from bayes_fmri.io.bids import sidecar
 from bayes_fmri.io.files import is_path
-from bayes_fmri.io.images import Header
+from bayes_fmri.io.images import Image
 
 _LONGEST_TR = 50.0  # Beyond this a value is in milliseconds; sparse designs reach about 20 s.
 
 
 def run_timing(
-    source: Any, header: Header | None, tr: float | None, override: bool
+    source: Any, image: Image | None, tr: float | None, override: bool
 ) -> tuple[float | None, float]:
     """The TR (None if nothing states it) and the time of the first volume, in seconds.
 
@@ -23,11 +23,11 @@ def run_timing(
     """
     metadata = sidecar(source) if is_path(source) else {}
     stated = {}
-    if header is not None and header.tr is not None:
-        stated["the header"] = header.tr
+    if image is not None and image.tr is not None:
+        stated["the header"] = image.tr
     if metadata.get("RepetitionTime") is not None:
         stated["the sidecar"] = _seconds(metadata, "RepetitionTime")
-    start = header.start if header is not None else 0.0
+    start = image.start if image is not None else 0.0
     if metadata.get("StartTime") is not None:
         start = _seconds(metadata, "StartTime")
     claims = " and ".join(f"{where} says {value:g} s" for where, value in stated.items())

@@ -162,7 +162,7 @@ def _write_maps(estimator: Any, contrasts: dict[str, Any], space: Space, folder:
     rows = []
     for number, (name, weights) in enumerate(contrasts.items(), start=1):
         stem = f"contrast-{number:02}"
-        maps = estimator.contrast(weights).assign_attrs(contrast=name)
+        maps = estimator.contrast(weights, alternative="two-sided").assign_attrs(contrast=name)
         for statistic in ("mean", "sd", "probability", "discovery"):
             space.write_image(maps[statistic], folder / f"{stem}_{statistic}")
         if space.regions is not None:

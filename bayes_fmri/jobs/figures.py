@@ -58,7 +58,9 @@ def save_contrast(contrast: Any, space: Space, path: Path) -> None:
         means = contrast["mean"].to_series().rename("posterior mean and SD")
         save_bars(means, contrast.attrs["contrast"], path, contrast["sd"])
         return
-    options: dict[str, Any] = {} if space.grid.anatomy in _STANDARD_SPACES else {"bg_img": None}
+    options: dict[str, Any] = {}
+    if space.grid.anatomy not in _STANDARD_SPACES:
+        options |= {"bg_img": space.mask_image(), "dim": 0}
     if min(space.grid.shape) == 1:
         assert space.grid.affine is not None
         across = int(np.abs(space.grid.affine[:3, np.argmin(space.grid.shape)]).argmax())
