@@ -186,6 +186,8 @@ def update_loadings(
         (prior.spike, prior.slab, prior.density, prior.spike / spike_share(n_voxels)),
         np.where(prior.pooled, 0, rounds),
         cost,
+        # The target goes last, or it would take loadings from free factors that resemble it.
+        np.roll(np.arange(n_factors), -n_targets),
         (mean, variance, inclusion, residual),
     )
     active = evidence > cost
@@ -219,6 +221,7 @@ def _sweep(
     prior: tuple[Array, Array, Array, Array],
     rounds: Array,
     cost: Array,
+    order: Array,
     out: tuple[Array, Array, Array, Array],
 ) -> tuple[Array, Array]:
     """Update the factors one by one, in place, and take each from ``residual``."""
@@ -230,12 +233,12 @@ def _sweep(
     earlier, later = np.empty(n_voxels, mean.dtype), np.empty(n_voxels, mean.dtype)
     r, score, odds = np.empty(n_voxels), np.empty(n_voxels), np.empty(n_voxels)
     weights = square.astype(mean.dtype)
-    for k in range(n_factors):
+    for turn, k in enumerate(order):
         n = max(square[k, k], 1e-100)
         earlier[:], later[:] = 0, 0
-        for j in range(n_factors):
+        for other_turn, j in enumerate(order):
             if j != k:
-                total, weight = earlier if j < k else later, weights[k, j]
+                total, weight = earlier if other_turn < turn else later, weights[k, j]
                 for v in range(n_voxels):
                     total[v] += weight * mean[j, v]
         for v in range(n_voxels):

@@ -53,6 +53,17 @@ def drop_one(problem: Problem, state: State) -> Iterator[State]:
         yield select_factors(_mixed(state, mixing), others, problem.n_targets)
 
 
+def clear_target(problem: Problem, state: State) -> Iterator[State]:
+    """Propose to drop the loadings of target factors that the free factors largely predict."""
+    target = slice(problem.n_targets)
+    supported = np.any([each.supported[target] for each in state.loadings], axis=0)
+    redundant = np.flatnonzero(supported & (np.square(state.link.weights).sum(axis=1) > 0.5))
+    if len(redundant):
+        mixing = np.eye(state.switches.shape[1])
+        mixing[redundant] = 0
+        yield _mixed(state, mixing)
+
+
 def shear(problem: Problem, state: State) -> Iterator[State]:
     """Propose to clear each factor's loadings of faint copies of the others'.
 

@@ -81,7 +81,8 @@ class Ascent:
         self._settle()
 
     def _settle(self) -> None:
-        kinds = [moves.drop_unsupported, moves.shear, moves.switch, moves.drop_one]
+        kinds = [moves.drop_unsupported, moves.shear, moves.switch]
+        kinds += [moves.drop_one, moves.clear_target]
         trying = kinds
         while len(self.history) < self.settings.max_iter:
             settled = self.converged
@@ -107,7 +108,9 @@ class Ascent:
             if gain > 0:
                 resized = state.switches.size != self.state.switches.size
                 self._accept(state)
-                return resized or gain > 2 * self.least_gain
+                self.climb(1)
+                gain += self.state.objective - state.objective
+                return resized or gain > 3 * self.least_gain
             if remaining < _TRIAL_STEPS - 1 and remaining * (state.objective - before) < -gain:
                 break
         return False
