@@ -6,8 +6,9 @@
 ``population`` scores the class means moved by the domain's offset, and ``own`` the domain's own
 means. A noisy mean looks far from every example, by its variance times the usual squared distance
 of an example: both scores are corrected for that, and ``bias`` is the population's correction once
-more, because favouring the features that separate the classes enlarges their noise. ``size`` is the example's squared length, so ``tail`` makes the noise
-heavy-tailed: an example twice as large is not twice as convincing.
+more, because favouring the features that separate the classes enlarges their noise. ``size`` is
+the example's squared length, so ``tail`` makes the noise heavy-tailed: an example twice as large
+is not twice as convincing.
 """
 
 from dataclasses import dataclass

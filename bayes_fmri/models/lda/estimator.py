@@ -141,7 +141,7 @@ class HierarchicalLDA(HierarchicalClassifier):
             design = Design.build(statistics, len(basis.names))
             if design.components == earlier.design.components:
                 shape = len(design.components), design.n_fixed
-                prior = Prior.build("empirical", statistics.pooled(), shape, None)
+                prior = Prior.build("empirical", statistics.pooled, shape, None)
                 kept = {"location": earlier.prior.location, "spread": earlier.prior.spread}
                 return System(statistics, basis, design, replace(prior, **kept))
         return System.build(statistics, "empirical")

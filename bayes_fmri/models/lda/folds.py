@@ -18,22 +18,21 @@ from bayes_fmri.models.lda.residuals import Examples
 _FOLDS = 5
 # A handful of parameters is settled by this many left-out examples, from three folds or more.
 _ENOUGH_SCORED, _MOST_SCORED_PER_FOLD = 1000, 400
-# Data of up to this many values need twice as many folds, and can afford them.
-_SMALL_SIZE = 1_000_000
 
 
 def plan_folds(
-    examples: Examples, runs: Array | None, levels: Array, varying: Array
+    examples: Examples, runs: Array | None, levels: Array, varying: Array, thorough: bool
 ) -> Iterator[tuple[Array, Array]]:
     """Yield, for each fold, the rows left out and those of them to score.
 
     ``levels`` holds each domain's level of each type, and ``varying`` the features that vary.
+    ``thorough`` asks for twice as many folds.
     """
     domains = np.unique(examples.domains, return_inverse=True)[1]
     cells = domains * (examples.classes.max() + 1) + examples.classes
     sample = examples.values[:, evenly(varying, 128)].astype(float)
-    several, small = domains.max() > 0, examples.values.size <= _SMALL_SIZE
-    n_folds = 2 * _FOLDS if small and not several else _FOLDS
+    several = domains.max() > 0
+    n_folds = 2 * _FOLDS if thorough and not several else _FOLDS
 
     # Ordering by value makes the folds the same however independent examples are shuffled.
     order = np.lexsort((*sample[:, :3].T, cells))
@@ -51,7 +50,7 @@ def plan_folds(
     # Every other domain is left out whole; a second round swaps the roles.
     rounds = [
         domains // 2 + np.where(domains % 2 == parity, 0, parts)
-        for parity in ((1, 0) if small and several else (1,))
+        for parity in ((1, 0) if thorough and several else (1,))
     ]
     # Types that group the domains, such as studies, are left out in their turn.
     for level in levels[examples.domains].T:
@@ -61,7 +60,7 @@ def plan_folds(
     for folds in rounds:
         folds, n_scored = folds[order] % n_folds, 0
         for fold in np.unique(folds):
-            if small or n_scored < _ENOUGH_SCORED:
+            if thorough or n_scored < _ENOUGH_SCORED:
                 rows = order[folds == fold]
                 scored = _spread(rows)
                 n_scored += len(scored)
@@ -80,7 +79,7 @@ def _grouped(values: Array, codes: Array) -> tuple[Array, Array]:
 
 
 def _ranks(cells: Array, order: Array) -> tuple[Array, Array]:
-    """Each example's rank within its cell, given an order that groups cells, and the cell's size."""
+    """Each example's rank within its cell, in an order that groups cells, and the cell's size."""
     sizes = np.bincount(cells)
     ranks = np.empty(len(cells), np.intp)
     ranks[order] = np.arange(len(cells)) - (np.cumsum(sizes) - sizes)[cells[order]]

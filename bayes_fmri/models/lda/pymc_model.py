@@ -6,7 +6,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy import pymc_models
 from bayes_fmri.models.hierarchy.protocols import MeanHook, Rows
 from bayes_fmri.models.lda.posterior import CorrelatedPosterior
@@ -38,8 +37,8 @@ def explicit_model(posterior: CorrelatedPosterior, rows: Rows | None, hook: Mean
             white = (whiteners[places] * residuals[:, None]).sum(axis=2)
         return constant - (white**2 / 2 + present * pt.log(sd)).sum(axis=1)
 
-    def random(mean: Array, sd: Array, rng: np.random.Generator, size: Any) -> Array:
-        return np.asarray(mean + sd * (rng.standard_normal(mean.shape) @ root.T))
+    def dist(mean: Any, sd: Any, size: Any) -> Any:
+        return mean + sd * (pm.Normal.dist(shape=present.shape) @ root.T)
 
     with model:
         model.add_coord("trial", np.arange(len(rows.values)))
@@ -52,7 +51,7 @@ def explicit_model(posterior: CorrelatedPosterior, rows: Rows | None, hook: Mean
             mean if hook is None else hook(mean),
             rows.units * model["sigma"],
             logp=logp,
-            random=random,
+            dist=dist,
             signature="(f),(f)->(f)",
             observed=np.nan_to_num(rows.values.astype(float)),
             dims=("trial", "feature"),

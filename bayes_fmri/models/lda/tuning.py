@@ -21,7 +21,9 @@ from bayes_fmri.models.lda.residuals import MOST_RANK, Examples, centre_rows, no
 
 # Candidates for log(shrinkage odds / (features / examples)), and the SD of their prior about zero.
 _LOG_ODDS = np.arange(-3.0, 5.0)
-_PRIOR_SD = 1.5
+_PRIOR_SD = 1.25
+# Folds over this many values or fewer are quick, so there are twice as many.
+_SMALL = 1_000_000
 
 
 class Tuning(NamedTuple):
@@ -67,8 +69,13 @@ def tune(
         candidates, penalties = np.array([shrinkage]), np.zeros(1)
 
     statistics, levels = system.statistics, domain_levels(system.statistics)
-    left_out, plans = [], []
-    for rows, scored in plan_folds(examples, batch.domains.columns.get("run"), levels, varying):
+    is_whole = statistics.cell_counts.sum() <= len(batch.values) <= MOST_RANK and earlier is None
+    shares_products = plain is not None and is_whole and source.spatial is None
+    thorough = (
+        len(batch.values) * (len(batch.values) if shares_products else len(varying)) <= _SMALL
+    )
+    left_out, plans, runs = [], [], batch.domains.columns.get("run")
+    for rows, scored in plan_folds(examples, runs, levels, varying, thorough):
         counts = statistics.cell_counts
         np.subtract.at(counts, (examples.domains[rows], examples.classes[rows]), 1)
         if (counts > 0).any(axis=0).all():
@@ -78,8 +85,7 @@ def tune(
         best = float(candidates[penalties.argmin()])
         return Tuning(best, Calibration.untuned(levels.shape[1], len(varying), best), 0.0)
 
-    is_whole = statistics.cell_counts.sum() <= len(batch.values) <= MOST_RANK
-    if plain is not None and is_whole and earlier is None and source.spatial is None:
+    if plain is not None and shares_products:
         refits = refit_products(source, batch, examples, left_out, plain)
     else:
         refits = refit_features(source, batch, examples, left_out, plain)

@@ -1,0 +1,109 @@
+"""Draws and PyMC models with correlated features."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from bayes_fmri import compare_map_mcmc
+from bayes_fmri.inference.results import get_group
+from bayes_fmri.inference.summaries import summarize
+from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA
+from tests.lda.naive import simulate
+
+FEATURES = [0, 1, 2]
+
+
+@pytest.fixture(scope="module")
+def study():
+    return simulate(10, (8, 8), 12, deviation=0.4, rank=1, seed=3)
+
+
+@pytest.fixture(scope="module")
+def model(study):
+    return HierarchicalLDA().fit(*study[:3])
+
+
+def draws_of(model, **options):
+    return get_group(model.sample(features=FEATURES, random_state=0, **options), "posterior")
+
+
+def assert_same_means(first, second):
+    for name in ("mu", "theta", "sigma", "tau"):
+        a, b = (summarize(draws[name]) for draws in (first, second))
+        errors = (a["mean"] - b["mean"]) / np.hypot(a["mcse_mean"], b["mcse_mean"])
+        assert np.abs(errors).max() < 4.5
+        assert a["r_hat"].max() < 1.01
+
+
+def test_estimates_are_those_of_the_shared_hierarchy(study, model):
+    naive = HierarchicalGNB().fit(*study[:3])
+    for name in ("theta_", "mu_", "tau_", "sigma_", "variance_shares_"):
+        assert_allclose(getattr(model, name), getattr(naive, name))
+    assert model.contrast("1 - 0").equals(naive.contrast("1 - 0"))
+    assert_same_means(draws_of(model), draws_of(naive))
+
+
+def test_draws_are_correlated_as_the_noise_is(study, model):
+    deviations = np.sqrt(np.diag(study.covariance))
+    truth = (study.covariance / np.outer(deviations, deviations))[:3, :3]
+    fitted = model.decoder_.covariance.correlation(np.array(FEATURES))
+    assert np.abs(truth - np.eye(3)).max() > 0.3
+    assert_allclose(fitted, truth, atol=0.2)
+    contrast = draws_of(model)["mu"].diff("condition").values.reshape(-1, 3)
+    assert_allclose(np.corrcoef(contrast.T), fitted, atol=0.07)
+
+
+def test_nuts_agrees_with_the_exact_sampler_and_the_fast_path(study, model):
+    result = model.sample(sampler="nutpie", features=FEATURES, random_state=0, progress=False)
+    assert_same_means(get_group(result, "posterior"), draws_of(model))
+    assert len(compare_map_mcmc(model, result).table) > 0
+    for subjects in (study.subject, study.subject + 100):
+        fast, sampled = (model.predict_proba(study.X, subjects, p) for p in (None, result))
+        assert 0 < np.abs(fast - sampled).mean() < 0.03
+
+
+def test_both_likelihoods_are_multivariate_normal(study):
+    X = study.X.copy()
+    X[0, 1] = np.nan
+    age = np.random.default_rng(0).normal(size=len(X))
+    data = X, study.y, {"subject": study.subject, "age": age}
+    model = HierarchicalLDA(covariates="age").fit(*data)
+    correlation = model.decoder_.covariance.correlation(np.array(FEATURES))
+
+    def dense(theta, beta, sigma):
+        gaps = X[:, FEATURES] - theta[study.subject, study.y] - np.outer(age - age.mean(), beta)
+        covariance = correlation * np.outer(sigma, sigma)
+        first = stats.multivariate_normal.logpdf(gaps[0, ::2], cov=covariance[::2, ::2])
+        return np.r_[first, stats.multivariate_normal.logpdf(gaps[1:], cov=covariance)]
+
+    options = {"draws": 200, "chains": 1, "posterior_predictive": True, "random_state": 0}
+    result = model.sample(*data, features=FEATURES, **options)
+    draw = get_group(result, "posterior").isel(chain=0, draw=7)
+    found = get_group(result, "log_likelihood")["observed"][0, 7]
+    assert_allclose(found, dense(*(draw[name].values for name in ("theta", "beta", "sigma"))))
+    copies = get_group(result, "posterior_predictive")["observed"].values[0]
+    noise = (copies - copies.mean(axis=0)).reshape(-1, 3)
+    assert_allclose(np.corrcoef(noise.T), correlation, atol=0.03)
+
+    explicit = model.to_pymc(*data, features=FEATURES, marginalize=False)
+    rng = np.random.default_rng(0)
+    point = {k: v + 0.3 * rng.normal(size=v.shape) for k, v in explicit.initial_point().items()}
+    names = explicit.replace_rvs_by_values([explicit[name] for name in ("theta", "beta", "sigma")])
+    outputs = [*names, *explicit.logp([explicit["observed"]], sum=False)]
+    evaluate = explicit.compile_fn(outputs, inputs=explicit.value_vars, mode="FAST_COMPILE")
+    *values, found = evaluate(point)
+    assert_allclose(found, dense(*values))
+
+
+def test_the_explicit_model_draws_correlated_effects_and_noise(study, model):
+    explicit = model.to_pymc(*study[:3], features=FEATURES, marginalize=False)
+    means = explicit["theta"][study.subject, study.y]
+    variables = [
+        explicit["subject_standardized"],
+        (explicit["observed"] - means) / explicit["sigma"],
+    ]
+    correlation = model.decoder_.covariance.correlation(np.array(FEATURES))
+    for draws in pm.draw(variables, 300, random_seed=0, mode="FAST_COMPILE"):
+        assert_allclose(np.cov(draws.reshape(-1, 3).T), correlation, atol=0.08)
