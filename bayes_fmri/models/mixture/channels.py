@@ -22,7 +22,9 @@ _QUIETEST, _NOISIEST = 0.25, 2.0
 _PRIOR_DF = 20.0
 # Variances and gradients are only told from chance with this many spare domains.
 _LEAST_RANK = 6
-_MOST_GRADIENTS = 4
+_MOST_GRADIENTS = 8
+# Slicing a normal distribution in two leaves 36% of its variance within, and in four 12%.
+_WITHIN_SHARE = 0.08
 _SEPARATION_STEPS = 3.0 ** np.arange(8)
 
 
@@ -65,53 +67,75 @@ class _Residuals(NamedTuple):
     product: Array  # P G, scaled so that its non-zero eigenvalues average one
     rank: int
     scale: float
+    covariance: Array
 
 
 def fit_channels(
-    profiles: Profiles, own: Array, shared: Array, labels: Array, find_gradients: bool
+    profiles: Profiles, own: Array, shared: Array, labels: Array, gradients: list[Array] | None
 ) -> list[Channel]:
     """Learn from the residuals about the clusters ``labels`` how to weigh ``profiles``.
 
     ``own`` holds each domain's variance, and ``shared`` the covariance that other domain types add.
     A gradient is taken out of the profiles and becomes a channel of one value, where only a gap
-    between the domains' scores is evidence of clusters.
+    between the domains' scores is evidence of clusters. New ones are appended to ``gradients``.
     """
-    gram, typical = profiles.gram, np.median(own)
+    gram, typical, most = profiles.gram, np.median(own), profiles.n_values
     own, shared = own / typical, shared / typical
     labels = np.unique(labels[profiles.domains], return_inverse=True)[1]
     clusters, alone = np.eye(labels.max() + 1)[labels], np.bincount(labels)[labels] == 1
-    overall = _residuals(gram, shared + np.diag(own), profiles.fixed)
+    factors, found = np.ones(len(own)), [] if gradients is None else gradients
+
+    def residuals(*columns: Array) -> _Residuals:
+        fixed = np.column_stack([profiles.fixed, *found, *columns])
+        return _residuals(gram, shared + np.diag(own * factors), fixed)
+
+    overall = residuals()
     if overall.rank < 2 or not overall.scale > 0:
         return []
-    factors, gradients = np.ones(len(own)), list[Array]()
+    room = (
+        0
+        if gradients is None
+        else min(_MOST_GRADIENTS - len(found), overall.rank - _LEAST_RANK + 1)
+    )
     if alone.any() and overall.rank >= _LEAST_RANK:
-        factors[alone] = _variance_factors(overall, factors, profiles.n_values)[alone]
-    n_settled = 0
-    while True:
-        covariance = shared + np.diag(own * factors)
-        within = _residuals(
-            gram, covariance, np.column_stack([profiles.fixed, clusters, *gradients])
-        )
-        if within.rank < _LEAST_RANK or not within.scale > 0 or n_settled == 2:
-            break
-        if n_settled and find_gradients and len(gradients) < _MOST_GRADIENTS:
-            scores = _gradient(within, gram, covariance, profiles.n_values)
-            if scores is not None:
-                gradients.append(scores)
-                n_settled = 0
-                continue
-        factors = _variance_factors(within, factors, profiles.n_values)
-        n_settled += 1
+        factors[alone] = _variance_factors(overall, factors, most)[alone]
+    within, n_settled = residuals(clusters) if labels.any() else overall, 0
+    while within.rank >= _LEAST_RANK and within.scale > 0 and n_settled < 2:
+        scores = _gradient(within, gram, most) if n_settled and room > 0 else None
+        if scores is None:
+            factors, n_settled = _variance_factors(within, factors, most), n_settled + 1
+        else:
+            found.append(scores)
+            room, n_settled = room - 1, 0
+        within = residuals(clusters)
+    if labels.any() and overall.rank + len(found) >= _LEAST_RANK and within.scale > 0:
+        if sliced := _sliced_gradients(residuals(), within, gram, clusters):
+            found += sliced[: max(room, 0)]
+            within = residuals(clusters) if len(sliced) <= room else residuals()
     judged = within if within.rank > 1 and within.scale > 0 else overall
-    squares = np.vdot(judged.product, judged.product.T)
-    n_effective = _n_effective(squares, judged.rank, profiles.n_values)
-    fixed = np.column_stack([profiles.fixed, *gradients])
-    main = Channel(profiles.name, profiles.domains, gram, covariance, fixed, n_effective)
+    n_effective = _n_effective(np.vdot(judged.product, judged.product.T), judged.rank, most)
+    fixed = np.column_stack([profiles.fixed, *found])
+    main = Channel(profiles.name, profiles.domains, gram, within.covariance, fixed, n_effective)
     single = replace(main, fixed=profiles.fixed, n_effective=1.0)
     return [main] + [
         replace(single, name=f"{main.name} gradient {number}", gram=np.outer(scores, scores))
-        for number, scores in enumerate(gradients, 1)
+        for number, scores in enumerate(found, 1)
     ]
+
+
+def drop_repeats(channels: list[Channel], n_domains: int) -> list[Channel]:
+    """Count a gradient once, though it shows in both baselines and patterns, as a gain does."""
+    kept, seen = [], np.ones((n_domains, 1))
+    for channel in channels:
+        if "gradient" in channel.name:
+            scores = np.zeros(n_domains)
+            scores[channel.domains] = channel.gram[channel.gram.diagonal().argmax()]
+            new = scores - seen @ np.linalg.lstsq(seen, scores)[0]
+            if new @ new < 0.2 * scores @ scores:
+                continue
+            seen = np.c_[seen, scores]
+        kept.append(channel)
+    return kept
 
 
 def lay_out(
@@ -122,7 +146,7 @@ def lay_out(
     pairs, ranks = np.zeros((n_domains, n_domains, 2 * n_channels)), np.empty(n_channels)
     similarity, correlations, total = np.zeros((n_domains, n_domains)), [], 0.0
     for index, channel in enumerate(channels):
-        precision, product, ranks[index], _ = _residuals(
+        precision, product, ranks[index], *_ = _residuals(
             channel.gram, channel.covariance, channel.fixed
         )
         squares, cells = (
@@ -166,7 +190,9 @@ def _residuals(gram: Array, covariance: Array, fixed: Array) -> _Residuals:
     scale = np.trace(product) / max(rank, 1)
     if scale <= 1e-10 * np.vdot(inverse.diagonal(), gram.diagonal()) / len(gram):
         scale = 0.0  # Identical domains leave only rounding error.
-    return _Residuals(inverse - weighted @ fitted, product / (scale or 1.0), rank, float(scale))
+    return _Residuals(
+        inverse - weighted @ fitted, product / (scale or 1.0), rank, float(scale), covariance
+    )
 
 
 def _n_effective(squares: float, rank: int, most: int) -> float:
@@ -181,7 +207,7 @@ def _n_effective(squares: float, rank: int, most: int) -> float:
 
 def _variance_factors(residuals: _Residuals, factors: Array, most: int) -> Array:
     """One step towards each domain's variance, as a multiple of the one expected of it."""
-    precision, product, rank, _ = residuals
+    precision, product, rank, *_ = residuals
     expected = precision.diagonal()
     spare = expected > 1e-8 * expected.max()
     observed = (product * precision).sum(axis=1)[spare] / expected[spare]
@@ -199,9 +225,9 @@ def _variance_factors(residuals: _Residuals, factors: Array, most: int) -> Array
     return updated
 
 
-def _gradient(residuals: _Residuals, gram: Array, covariance: Array, most: int) -> Array | None:
+def _gradient(residuals: _Residuals, gram: Array, most: int) -> Array | None:
     """Every domain's score on the leading direction within clusters, if it stands out from chance."""
-    precision, product, rank, scale = residuals
+    precision, product, rank, scale, covariance = residuals
     weights = precision[:, product.diagonal().argmax()]
     for _ in range(30):
         weights = product @ weights
@@ -216,4 +242,30 @@ def _gradient(residuals: _Residuals, gram: Array, covariance: Array, most: int) 
     if top / rest < 1.1 * edge:
         return None
     scores = gram @ weights - rest * scale * image
+    return _standardized(scores)
+
+
+def _sliced_gradients(
+    overall: _Residuals, within: _Residuals, gram: Array, clusters: Array
+) -> list[Array]:
+    """Scores on the directions between clusters that show no clear gap, the strongest first.
+
+    Such clusters may be slices of one cloud that is long in that direction, which a likelihood with
+    equal variance in all directions would take for strong evidence.
+    """
+    sizes, directions = np.linalg.eigh(clusters.T @ overall.precision @ clusters)
+    real = sizes > 1e-8 * np.trace(overall.precision)
+    weights = overall.precision @ clusters @ directions[:, real] / np.sqrt(sizes[real])
+    scores = gram @ weights - within.scale * within.covariance @ weights
+    totals, directions = np.linalg.eigh(scores.T @ overall.precision @ scores)
+    real = totals > 1e-10 * totals.max(initial=0.0)
+    whitening = directions[:, real] / np.sqrt(totals[real])
+    shares, directions = np.linalg.eigh(
+        whitening.T @ scores.T @ within.precision @ scores @ whitening
+    )
+    sliced = whitening @ directions[:, shares > _WITHIN_SHARE]
+    return [_standardized(scores @ mix) for mix in sorted(sliced.T, key=lambda mix: mix @ mix)]
+
+
+def _standardized(scores: Array) -> Array:
     return np.asarray((scores - scores.mean()) / scores.std())

@@ -11,11 +11,11 @@ from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.units import evenly
-from bayes_fmri.models.mixture.channels import Channel, fit_channels, lay_out
+from bayes_fmri.models.mixture.channels import Channel, drop_repeats, fit_channels, lay_out
 from bayes_fmri.models.mixture.partitions import Partitions, best_partition
 from bayes_fmri.models.mixture.profiles import Profiles, measure_profiles
 
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 6
 _SAMPLED_FEATURES = 256
 # Clusters not yet found look like correlation, so the first search overrates the evidence.
 _FIRST_OPTIMISM = 20.0
@@ -52,6 +52,7 @@ def cluster_domains(
     parts = measure_profiles(plain) if n_domains > 2 else []
     labels = np.zeros(n_domains, np.intp)
     features = evenly(np.flatnonzero(plain.system.prior.varying), _SAMPLED_FEATURES)
+    gradients: dict[str, list[Array]] = {part.name: [] for part in parts}
     for turn in range(_MOST_ROUNDS):
         system = plain.system
         if labels.any():
@@ -59,11 +60,17 @@ def cluster_domains(
             system = System.build(sample, "empirical")
         channels = []
         for part in parts:
-            found = fit_channels(part, *_variances(part, system, plain), labels, turn > 0)
+            found = fit_channels(
+                part,
+                *_variances(part, system, plain),
+                labels,
+                gradients[part.name] if turn else None,
+            )
             if found and not turn:
                 hopeful = min(_FIRST_OPTIMISM * found[0].n_effective, part.n_values)
                 found = [replace(found[0], n_effective=hopeful)]
             channels += found
+        channels = drop_repeats(channels, n_domains)
         target, correlations = lay_out(channels, *prior)
         previous, labels = labels, best_partition(target, correlations, rng)
         if turn and np.array_equal(previous, labels):

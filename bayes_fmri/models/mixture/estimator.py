@@ -1,6 +1,6 @@
 """A naive Bayes classifier whose domains fall into clusters."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +9,17 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri.models.gnb import HierarchicalGNB
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.calibration import score_left_out
-from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
+from bayes_fmri.models.hierarchy.calibration import LeftOut, score_left_out
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims
+from bayes_fmri.models.hierarchy.scoring import Examples
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.mixture.clustering import Settings
 from bayes_fmri.models.mixture.fit import MixtureFit
 from bayes_fmri.models.mixture.partitions import Partitions
-from bayes_fmri.models.mixture.scenarios import LeftOutScenarios, score_reclustered, score_scenarios
+from bayes_fmri.models.mixture.scenarios import calibrating, score_reclustered, score_scenarios
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_DOMAINS = 3000
 
 
-class DomainMixture(HierarchicalClassifier):
+class DomainMixture(HierarchicalGNB):
     """``HierarchicalGNB`` with Dirichlet-process clusters, so a subject borrows from those like it.
 
     The number of clusters is inferred. Where one is most probable, the predictions are those of
@@ -77,7 +78,7 @@ class DomainMixture(HierarchicalClassifier):
         effects: str | None = None,
         covariates: str | Sequence[str] | None = None,
         priors: Any = None,
-        n_sweeps: int = 1000,
+        n_sweeps: int = 500,
         random_state: Seed = 0,
         n_jobs: int | None = None,
     ) -> None:
@@ -163,35 +164,12 @@ class DomainMixture(HierarchicalClassifier):
             np.random.default_rng(self.random_state),
         )
 
-    def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
-        self._calibrate([part for batch in batches for part in self._score_left_out(batch)])
-
-    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
-        same_classes = len(statistics.conditions) == len(self.statistics_.conditions)
-        was_clustered = self.n_clusters_ > 1
-        self._fit_statistics(statistics)
-        if not same_classes or was_clustered != (self.n_clusters_ > 1):
-            self._learn_from_examples([batch])
-        elif statistics.cell_counts.sum() >= 1.1 * self.calibrated_on_:
-            self._calibrate([self.left_out_, *self._score_left_out(batch)])
-
-    def _score_left_out(self, batch: Batch) -> list[LeftOutScenarios]:
-        fit, units = self.means_fit_, self.domain_units_
-        if self.n_clusters_ > 1:
-            rng = np.random.default_rng(self.random_state)
-            if parts := score_reclustered(fit, batch, units, self.n_jobs, rng):
-                return parts
-        return [
-            LeftOutScenarios.certain(score_left_out(fit.plain.system, batch, units, self.n_jobs))
-        ]
-
-    def _calibrate(self, parts: list[LeftOutScenarios]) -> None:
-        if not parts:
-            raise ValueError("calibration is empty. Pass the examples of a few training domains.")
-        self.left_out_ = LeftOutScenarios.join(parts)
-        self.calibrated_on_ = float(self.statistics_.cell_counts.sum())
-        n_varying = max(int(self.means_fit_.plain.system.prior.varying.sum()), 1)
-        self.tempering_ = self.left_out_.tempering(self._log_priors(), n_varying)
+    def _score_left_out(self, batch: Batch) -> LeftOut:
+        fit, scales = self.means_fit_, (self.domain_units_, self.domain_noise_)
+        rng, system = np.random.default_rng(self.random_state), fit.plain.system
+        if fit.labels.any() and (parts := score_reclustered(fit, batch, scales, self.n_jobs, rng)):
+            return calibrating(parts, self._log_priors(), int(system.prior.varying.sum()))
+        return score_left_out(system, batch, scales, self.n_jobs)
 
     def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
         fit, (domains, new) = self.means_fit_, self._locate(batch)
@@ -201,8 +179,11 @@ class DomainMixture(HierarchicalClassifier):
 
             fast, placed = fit.predictive(new, self.n_jobs), fit.placements(new)[0]
             from_draws = predictive_from_draws(fast, posterior, fit.best, self._axes(), placed)
-        examples = batch.values, domains, self._standard_covariates(batch)
-        scenarios = score_scenarios(fit, examples, new, self.domain_units_, self.n_jobs, from_draws)
+        scales = self.domain_units_, self.domain_noise_
+        examples = Examples(batch.values, domains, self._standard_covariates(batch), *scales)
+        scenarios = score_scenarios(fit, examples, new, self.n_jobs, from_draws)
         own_examples = np.append(self.statistics_.cell_counts.sum(axis=1), np.zeros(len(new)))
-        scores = scenarios.mixed(self.tempering_.factors(own_examples)[domains])
-        return np.asarray(scores + self._log_priors())
+        assert self.tempering_ is not None
+        return np.asarray(
+            scenarios.mixed(self.tempering_, own_examples[domains]) + self._log_priors()
+        )

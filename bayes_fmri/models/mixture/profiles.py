@@ -57,7 +57,6 @@ def measure_profiles(fit: MarginalFit) -> list[Profiles]:
     covariates = system.equations.covariate_means
     grams = np.zeros((2, n_domains, n_domains))
     n_present, inverse_counts = np.zeros((2, n_domains)), np.zeros((2, n_domains))
-    within, within_df = np.zeros(n_domains), np.zeros(n_domains)
     for block in blocks(n_features, max(2**16 // (n_domains * n_conditions), 256)):
         counts = take_features(statistics.counts, block)
         present = counts > 0
@@ -78,20 +77,17 @@ def measure_profiles(fit: MarginalFit) -> list[Profiles]:
         inverse = (present / np.where(present, counts, 1.0)).sum(axis=1) / divisor
         n_present += (n_classes > 0) @ varying, (divisor - 1) @ varying
         inverse_counts += (inverse / divisor) @ varying, (inverse * (divisor - 1)) @ varying
-        within += (statistics.squares[..., block] @ scale[block] ** 2).sum(axis=1)
-        within_df += (counts - present).sum(axis=1) @ varying
 
-    noise_level = (within + n_varying) / (within_df + n_varying)
     weights = statistics.cell_counts[:, :, None]
     cell_covariates = covariates.mean(axis=2).reshape(n_domains, n_conditions, len(slopes))
-    domain_covariates = (weights * cell_covariates).sum(axis=1) / np.maximum(weights.sum(axis=1), 1)
+    domain_covariates = (weights * cell_covariates).sum(axis=1) / weights.sum(axis=1).clip(1e-300)
     parts = []
     for part, name in enumerate(("baseline", "pattern")):
         domains = np.flatnonzero(n_present[part])
         n_values = n_varying * (n_conditions - 1 if part else 1)
         coverage = n_present[part, domains] / max(n_values, 1)
         gram = grams[part][np.ix_(domains, domains)] / np.outer(coverage, coverage) / n_values
-        noise = (noise_level * inverse_counts[part])[domains] / n_present[part, domains]
+        noise = inverse_counts[part, domains] / n_present[part, domains]
         fixed = np.c_[np.ones(len(domains)), domain_covariates[domains, : 0 if part else None]]
         if len(domains) > 2:
             parts.append(Profiles(name, domains, gram, n_values, noise, coverage, fixed))
