@@ -33,12 +33,13 @@ def false_positives(process, heavy_tails, n_scans, n_volumes, n_regions, repeats
         [stationary_series(process, n_volumes, n_regions, heavy_tails, rng) for _ in range(n_scans)]
         for _ in range(repeats)
     ]
+    nulls = NULLS if process == "AR(1)" and n_regions < 10 else NULLS[:1]
     return {
         "process": process,
         "innovations": "t5" if heavy_tails else "Gaussian",
         "scans x volumes x regions": f"{n_scans} x {n_volumes} x {n_regions}",
         "repeats": repeats,
-    } | {null: np.mean([bool(significant(c, null, 0.6, rng)) for c in cohorts]) for null in NULLS}
+    } | {null: np.mean([bool(significant(c, null, 0.6, rng)) for c in cohorts]) for null in nulls}
 
 
 def power(n_scans, repeats=20):
@@ -51,9 +52,9 @@ def power(n_scans, repeats=20):
 
 
 if __name__ == "__main__":
-    report("Share of runs that find a planted triple", [power(n) for n in (1, 2, 5)])
     cases = [("AR(1)", False), *((process, True) for process in PROCESSES)]
-    rows = [false_positives(*case, 1, 600, 6, 100) for case in cases]
-    rows += [false_positives(*case, 20, 200, 6, 40) for case in cases]
-    rows += [false_positives("AR(1)", tails, 5, 150, 60, 40) for tails in (False, True)]
-    report("Share of stationary data sets with any group significant at 5%", rows)
+    title = "Share of stationary data sets with any group significant at 5%"
+    report(f"{title}: one scan", [false_positives(*case, 1, 600, 6, 100) for case in cases])
+    report(f"{title}: ten scans", [false_positives(*case, 10, 200, 6, 40) for case in cases])
+    report(f"{title}: many regions", [false_positives(*case, 3, 150, 40, 40) for case in cases[:2]])
+    report("Share of runs that find a planted triple", [power(n) for n in (1, 2, 5)])

@@ -1,0 +1,80 @@
+"""Time and memory on thousands of series and on a thousand scans, and through scikit-learn."""
+
+import time
+from functools import partial
+
+import numpy as np
+from sklearn.model_selection import cross_val_score
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+
+from bayes_fmri import Scans
+from bayes_fmri.data import simulate_scans
+from bayes_fmri.mining import TransientFeatures, compare_support, group_support, lamina, mine_groups
+from benchmarks.datasets import load_scans
+from benchmarks.harness import peak_megabytes, report, seconds
+
+
+def measure(name, function):
+    """One run gives both figures, so the time includes the cost of tracing memory."""
+    start = time.perf_counter()
+    megabytes = peak_megabytes(function)
+    return {"call": name, "seconds": time.perf_counter() - start, "peak (MB)": megabytes}
+
+
+def large_inputs():
+    wide = simulate_scans(1, 1200, 5000, smoothing=2, random_state=0).scans
+    yield measure("mine_groups, 5,000 series x 1,200", partial(mine_groups, wide))
+    yield measure("lamina, 5,000 series x 1,200", partial(lamina, wide))
+    # Fifty distinct scans, repeated, are as much work as a thousand and far quicker to make.
+    distinct = simulate_scans(50, 1200, 400, smoothing=3, random_state=0).scans
+    for count in 100, 300, 1000:
+        scans = distinct[np.arange(count) % 50]
+        yield measure(f"mine_groups, {count:,} scans of 1,200 x 400", partial(mine_groups, scans))
+    yield measure(
+        "TransientFeatures, the same 1,000", partial(TransientFeatures().fit_transform, scans)
+    )
+    yield measure("lamina, 100 of them", partial(lamina, scans[:100]))
+
+
+def interfaces():
+    cni = load_scans("cni_aal")
+    groups = mine_groups(cni, min_support=250)
+
+    def fresh():
+        return Scans(cni.series, cni.tr, cni.regions, cni.metadata)
+
+    def folds(scans):
+        pipeline = make_pipeline(TransientFeatures(), GaussianNB())
+        return cross_val_score(pipeline, scans, cni.metadata["diagnosis"])
+
+    calls = {
+        "closed groups": partial(mine_groups, cni, min_support=250, output="closed"),
+        "maximal groups": partial(mine_groups, cni, min_support=250, output="maximal"),
+        "summary of ten": partial(mine_groups, cni, min_support=250, output="summary"),
+        "top 100 triples and larger": partial(mine_groups, cni, top_k=100, min_size=3),
+        "support as time": partial(mine_groups, cni, min_support=0.2, measure="time"),
+        "all three filters": partial(
+            mine_groups, cni, max_static_corr=0.6, max_pair_support=0.5, max_global_corr=0.6
+        ),
+        "group_support of 61,238 groups": partial(group_support, cni, groups),
+        "lamina, all pairs": partial(lamina, cni),
+        "compare_support, 999 permutations": partial(
+            compare_support, cni, "diagnosis", min_support=250
+        ),
+        "TransientFeatures.fit_transform": lambda: TransientFeatures().fit_transform(fresh()),
+        "5 folds of a Pipeline, Scans": lambda: folds(fresh()),
+        "5 folds of a Pipeline, a list (no reuse)": lambda: folds(list(cni)),
+    }
+    for name, call in calls.items():
+        yield {"call": name, "seconds": seconds(call, 1)}
+    test = partial(mine_groups, cni, top_k=1000, null=True, n_surrogates=19)
+    yield {
+        "call": "stationary test, top 1,000, 19 surrogates",
+        "seconds": seconds(test, 1, warm=False),
+    }
+
+
+if __name__ == "__main__":
+    report("cni_aal (200 scans, 116 regions)", list(interfaces()))
+    report("Large inputs (default settings)", list(large_inputs()))
