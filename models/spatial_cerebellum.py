@@ -45,30 +45,27 @@ def map_scores(name, predicted, held_out):
     return {"maps": name, "R2": float(explained), "correlation": np.mean(each)}
 
 
-def subject_maps(maps, brain, priors):
+def half_one_alone(maps, brain, priors):
     first = np.arange(2)[:, None].repeat(24, axis=1) == 0
     for name, spatial in priors.items():
         theta = HierarchicalGNB(spatial=spatial).fit(*rows(maps, first)).theta_.values
-        yield map_scores(f"{name}, half 1 alone", theta, maps[1])
-        for train, test in folds():
-            fitted = HierarchicalGNB(spatial=spatial).fit(*rows(maps, train))
-            theta[test[1]] = fitted.theta_.values[test[1]]
-        yield map_scores(f"{name}, with others' half 2", theta, maps[1])
+        yield map_scores(name, theta, maps[1])
     smoothed = [map_scores(f"smoothing, {w} mm", brain.smooth(maps[0], w), maps[1]) for w in WIDTHS]
     for score in ("R2", "correlation"):  # The peer may pick its width on the test half.
         yield max(smoothed, key=lambda row: row[score])
 
 
-def decoding(maps, priors):
-    for model in (HierarchicalGNB, HierarchicalLDA):
-        for name, spatial in priors.items():
-            scores = []
-            for train, test in folds():
-                X, y, domains = rows(maps, test)
-                proba = model(spatial=spatial).fit(*rows(maps, train)).predict_proba(X, domains)
-                scores.append([np.mean(proba.argmax(axis=1) == y), log_loss(y, proba)])
-            accuracy, loss = np.mean(scores, axis=0)
-            yield {"model": model.__name__, "prior": name, "accuracy": accuracy, "log loss": loss}
+def with_other_subjects(maps, model, priors):
+    for name, spatial in priors.items():
+        scores, theta = [], np.empty(maps.shape[1:])
+        for train, test in folds():
+            X, y, domains = rows(maps, test)
+            fitted = model(spatial=spatial).fit(*rows(maps, train))
+            proba = fitted.predict_proba(X, domains)
+            scores.append([np.mean(proba.argmax(axis=1) == y), log_loss(y, proba)])
+            theta[test[1]] = fitted.theta_.values[test[1]]
+        accuracy, loss = np.mean(scores, axis=0)
+        yield map_scores(name, theta, maps[1]) | {"accuracy": accuracy, "log loss": loss}
 
 
 def false_discoveries(maps, priors):
@@ -89,6 +86,9 @@ if __name__ == "__main__":
     maps, mask = load()
     graph = Graph.from_mask(mask)
     priors = {"non-spatial": None, "GMRF": graph, "parcels": Parcels.from_clustering(graph, 200)}
-    report("Half 2 from half 1", list(subject_maps(maps, Brain(mask.get_fdata(), 3), priors)))
-    report("Decoding 29 conditions", list(decoding(maps, priors)))
+    brain = Brain(mask.get_fdata(), 3)
+    report("Half 2 from half 1 alone", list(half_one_alone(maps, brain, priors)))
     report(f"{FLIPS} sign-flipped contrasts", list(false_discoveries(maps, priors)))
+    for model in (HierarchicalGNB, HierarchicalLDA):
+        title = f"{model.__name__}: half 2 from half 1 and both halves of other subjects"
+        report(title, list(with_other_subjects(maps, model, priors)))

@@ -78,9 +78,7 @@ class HierarchicalGNB(HierarchicalClassifier):
         self.n_jobs = n_jobs
 
     def _domain_noise(self, statistics: CellStatistics) -> Array:
-        return (
-            domain_noise(statistics) if self.spatial is None else np.ones(len(statistics.domains))
-        )
+        return domain_noise(statistics)
 
     def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
         self.left_out_: LeftOut | None = None

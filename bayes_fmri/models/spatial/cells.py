@@ -67,10 +67,23 @@ def observations(system: System, live: Array) -> tuple[Array, Array, Array, Arra
     return rows, maps, counts, precision
 
 
+def class_marker(system: System, rows: Array) -> Array:
+    """A matrix over the observed maps that acts alike on every domain's classes.
+
+    Its eigenvalues tell the class contrasts apart, so where each domain has one count for all its
+    classes the rotation can solve each contrast by itself.
+    """
+    n_domains, n_conditions = system.statistics.cell_counts.shape
+    steps = np.diff(rows[:, : n_domains * n_conditions].reshape(len(rows), n_domains, -1), axis=2)
+    steps = steps.reshape(len(rows), n_domains * (n_conditions - 1))
+    return np.dot(steps, steps.T)
+
+
 def residual_variance(system: System, live: Array) -> tuple[Array, float]:
     """Each live feature's unbiased variance within cells, and its degrees of freedom."""
     equations = system.equations
-    freedom = np.maximum(system.statistics.cell_counts - 1, 0).sum()
+    counts = system.statistics.cell_counts  # Weighted, but they sum to the number of examples.
+    freedom = np.round(counts.sum()) - np.count_nonzero(counts)
     squares = equations.squares.sum(axis=0)[live]
     if system.design.n_covariates:
         scatter, cross = (

@@ -18,7 +18,13 @@ from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
-from bayes_fmri.models.spatial.cells import grid_terms, moderate, observations, residual_variance
+from bayes_fmri.models.spatial.cells import (
+    class_marker,
+    grid_terms,
+    moderate,
+    observations,
+    residual_variance,
+)
 from bayes_fmri.models.spatial.scoring import class_scores
 from bayes_fmri.models.spatial.solver import Cells, FieldPosterior, Term, fit_fields
 from bayes_fmri.models.spatial.spectra import (
@@ -79,7 +85,7 @@ class SpatialFit:
         part = structure if len(live) == len(structure) else structure.subgraph(live)
         residuals = replace(bands, structure=part, squares=bands.squares[:, live])
         cells = Cells(maps, counts, np.sqrt(variance), residuals, freedom, known)
-        fields = fit_fields(part, cells, _observed_terms(system, rows))
+        fields = fit_fields(part, cells, _observed_terms(system, rows), class_marker(system, rows))
         return cls(structure, system, plain.dims | dict.fromkeys(SAMPLED, ("term",)), live, fields)
 
     def refit(self, statistics: CellStatistics) -> "SpatialFit":
@@ -89,7 +95,9 @@ class SpatialFit:
         """
         system = replace(self.system, statistics=statistics)
         rows, maps, counts, _ = observations(system, self.live)
-        fields = self.fields.given(maps, counts, _observed_terms(system, rows))
+        fields = self.fields.given(
+            maps, counts, _observed_terms(system, rows), class_marker(system, rows)
+        )
         return replace(self, system=system, fields=fields)
 
     def __repr__(self) -> str:
@@ -203,6 +211,13 @@ class SpatialFit:
         spectra = self.fields.spectra
         mean = spectra.shares @ spectra.noise(spectra.eigenvalues)
         return np.asarray(self.fields.scale * np.sqrt(mean))
+
+    @property
+    def mu_variance(self) -> Array:
+        """Each class mean's posterior variance, in noise variances, averaged over the features."""
+        sums = self.sums("mu")
+        ratio = (self.fields.scale[0] / self.sigma[0]) ** 2
+        return np.asarray(np.vecdot(sums @ self.fields.mean_covariance, sums) * ratio)
 
     def estimate(self, name: str) -> Array:
         """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the strengths."""

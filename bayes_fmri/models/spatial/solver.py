@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.graph import Graph
@@ -94,7 +94,8 @@ class FieldPosterior:
 
     def covariance(self, weights: Array, eigenvalues: Array, full: bool = True) -> Array:
         """The sums' covariance, or only their variances, at each eigenvalue in noise units."""
-        size = _CHUNK // (self.strata.coupled.sum() ** 2 + len(weights) * len(self.rotated))
+        largest = max(map(len, self.strata.blocks), default=0)
+        size = _CHUNK // (largest**2 + len(weights) * len(self.rotated))
         parts = (self.spectra(eigenvalues[part]) for part in blocks(len(eigenvalues), size))
         return np.concatenate(list(self.strata.posterior_covariances(weights, parts, full)))
 
@@ -114,9 +115,11 @@ class FieldPosterior:
         variances = self.basis.diagonal(lambda at: self.covariance(weights[first], at, False))
         return np.asarray(self.scale * np.sqrt(np.maximum(variances, 0)))[group.ravel()]
 
-    def given(self, means: Array, counts: Array, terms: list[Term]) -> "FieldPosterior":
+    def given(
+        self, means: Array, counts: Array, terms: list[Term], marker: Array
+    ) -> "FieldPosterior":
         """The posterior from other cells, in single precision, with the strengths unchanged."""
-        rotation, strata = rotate([term.design for term in terms], counts)
+        rotation, strata = rotate([term.design for term in terms], counts, marker)
         # The first term is what all cells share, and may be a baseline too large for few digits.
         shared = self.effects[0]
         rotated = rotation @ (means - terms[0].design * shared) / self.scale
@@ -194,10 +197,12 @@ class FieldPosterior:
         )
 
 
-def fit_fields(structure: Graph | Parcels, cells: Cells, terms: list[Term]) -> FieldPosterior:
+def fit_fields(
+    structure: Graph | Parcels, cells: Cells, terms: list[Term], marker: Array | float = 0.0
+) -> FieldPosterior:
     """Learn the strengths, then solve for every map. List ``terms`` from coarse to fine."""
     basis = make_basis(structure, cells.scale)
-    rotation, strata = rotate([term.design for term in terms], cells.counts)
+    rotation, strata = rotate([term.design for term in terms], cells.counts, marker)
     rotated = rotation @ cells.means
     rotated /= cells.scale
     noise = _learn_noise(structure, basis, cells, strata, rotated)
@@ -248,33 +253,32 @@ def _learn_noise(
 def posterior_means(basis: Basis, strata: Strata, spectra: Spectra, rotated: Array) -> Array:
     """Each effect's mean, ``g(L) A' C(L)^-1 x``, for prior variance g and covariance C of x."""
     holds = strata.leverage > 0
-    effects = np.zeros((len(strata.term_of), rotated.shape[1]))
-    # One filtered map for each pair of a rotated map and a term that it holds.
-    maps, terms = np.nonzero(holds & ~strata.coupled[:, None])
-    coupled_maps, coupled_terms = np.nonzero(holds[strata.coupled])
 
-    def gains(eigenvalues: Array) -> Array:
-        prior, noise = spectra(eigenvalues)
-        return np.asarray(prior[:, terms] / strata.variances(prior, noise)[:, maps])
+    # Both filter one map for each pair of a rotated map and a term that it holds.
+    def filter_independent() -> tuple[Array, Array, Array]:
+        maps, terms = np.nonzero(holds & strata.independent[:, None])
 
-    def coupled_gains(eigenvalues: Array) -> Array:
-        require_memory(
-            40 * len(eigenvalues) * strata.coupled.sum() * len(coupled_maps),
-            f"A spatial fit of {strata.coupled.sum():,} cells with unequal counts",
-            "Give every domain the same number of examples per class, or fit fewer domains.",
-        )
-        prior, noise = spectra(eigenvalues)
-        precision = np.linalg.inv(strata.coupled_covariance(prior, noise))
-        return np.asarray(precision[..., coupled_maps] * prior[:, None, coupled_terms])
+        def gains(eigenvalues: Array) -> Array:
+            prior, noise = spectra(eigenvalues)
+            return np.asarray(prior[:, terms] / strata.variances(prior, noise)[:, maps])
 
-    def add(filtered: Array, loadings: Array, terms: Array) -> None:
-        for term in np.unique(terms):
-            own, rows = strata.term_of == term, terms == term
-            effects[own] += loadings[np.ix_(rows, own)].T @ filtered[rows]
+        return maps, terms, basis.filter(rotated[maps], gains) if len(maps) else rotated[:0]
 
-    if len(maps):
-        add(basis.filter(rotated[maps], gains), strata.loadings[maps], terms)
-    if len(coupled_maps):
-        filtered = basis.mix(rotated[None, strata.coupled], coupled_gains)[0]
-        add(filtered, strata.loadings[strata.coupled][coupled_maps], coupled_terms)
+    def filter_block(number: int) -> tuple[Array, Array, Array]:
+        block = strata.blocks[number]
+        maps, terms = np.nonzero(holds[block])
+
+        def gains(eigenvalues: Array) -> Array:
+            prior, noise = spectra(eigenvalues)
+            precision = strata.block_precision(number, prior, noise)
+            return np.asarray(precision[..., maps] * prior[:, None, terms])
+
+        return block[maps], terms, basis.mix(rotated[None, block], gains)[0]
+
+    parts = [filter_independent(), *map_threads(filter_block, range(len(strata.blocks)))]
+    maps, terms, filtered = (np.concatenate(column) for column in zip(*parts, strict=True))
+    del parts
+    effects = np.empty((len(strata.term_of), rotated.shape[1]))
+    for term, own in enumerate(strata.membership.T > 0):
+        effects[own] = strata.loadings[np.ix_(maps[terms == term], own)].T @ filtered[terms == term]
     return effects
