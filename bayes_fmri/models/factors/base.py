@@ -21,7 +21,7 @@ from bayes_fmri.models.factors import sharing
 from bayes_fmri.models.factors.draws import Layout
 from bayes_fmri.models.factors.fitting import fit_model
 from bayes_fmri.models.factors.inputs import Examples, joined, read_examples
-from bayes_fmri.models.factors.model import Calibration, Domain, by_domain
+from bayes_fmri.models.factors.model import Calibration, Domain, FactorModel, by_domain
 from bayes_fmri.models.factors.readout import Belief, Readout
 from bayes_fmri.models.factors.solver import Settings
 from bayes_fmri.models.factors.summary import Summary, summarise
@@ -87,7 +87,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
                 raise ValueError(f"{message}. Pass only the new domains or rows.")
             warnings.warn(f"{message}, which is left as it was.", stacklevel=2)
             return self
-        self.model_ = update_model(self.model_, examples, positions, self._settings())
+        self.model_: FactorModel = update_model(self.model_, examples, positions, self._settings())
         new = [label for label, at in zip(examples.labels, positions, strict=True) if at < 0]
         self.domains_: list[Label] = self.domains_ + new
         self.columns_: dict[Label, Any] = self.columns_ | examples.columns
@@ -217,7 +217,11 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _settings(self) -> Settings:
-        limits = {"max_factors": (Integral, 0), "max_iter": (Integral, 1), "tol": (Real, 0)}
+        limits: dict[str, tuple[Any, int]] = {
+            "max_factors": (Integral, 0),
+            "max_iter": (Integral, 1),
+            "tol": (Real, 0),
+        }
         for name, (kind, least) in limits.items():
             value: Any = getattr(self, name)
             if not isinstance(value, kind) or not value >= least:

@@ -139,7 +139,7 @@ class Refits:
         rows = np.flatnonzero(out)
         domain, data = block.domain[rows], block.data[rows]
         counts = np.bincount(block.domain[~out], minlength=len(block.counts))
-        dof = counts.sum() - np.count_nonzero(counts)
+        dof = int(counts.sum() - np.count_nonzero(counts))
         if dof < 1:
             return
         # Each domain's rows sum to zero, so those that stay have minus the sum of those that go.

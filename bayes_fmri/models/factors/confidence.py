@@ -30,7 +30,8 @@ _GAIN_WITHOUT_FACTORS = 0.1
 
 def departures_to_try(part: Part) -> Array:
     """The values of ``Calibration.departure`` to try."""
-    return _DEPARTURES[: None if len(part.scales) > 1 else 1] / part.block.counts.mean()
+    tried = _DEPARTURES if len(part.scales) > 1 else _DEPARTURES[:1]
+    return np.asarray(tried / part.block.counts.mean())
 
 
 def left_out_within(model: FactorModel, refits: Refits, part: Part) -> list[LeftOut]:
@@ -108,6 +109,7 @@ def make_domains(
                 refits.centres[d],
                 float(level),
                 int(labelled.sum()),
+                float(codes[labelled, 0].sum()),
                 float(ratios[d] / counts[d]),
                 own,
             )

@@ -169,7 +169,7 @@ class Layout:
 
         model, space = self.model, self.model.spaces[s]
         draws = get_group(posterior, "posterior")
-        if not np.array_equal(draws.coords.get("factor"), factor_names(model)):
+        if not np.array_equal(draws.coords.get("factor", []), factor_names(model)):
             raise ValueError("The posterior has other factors: it was drawn from another fit.")
         voxels = pd.Index(self.labels(s)).get_indexer(draws["feature"].values)
         if (voxels < 0).all():

@@ -96,7 +96,8 @@ class Domain:
         Its mean row, standardised, and its mean factor values.
     level : float
         Its mean of a continuous target, in standard units and shrunk towards zero.
-    labelled : int
+    labelled, total : int and float
+        The number and the sum of its targets.
     inflation : float
         Squared error of a continuous target's predictions, over what the model expects.
     own : OwnEffect, or None unless its target loadings depart from common ones
@@ -111,6 +112,7 @@ class Domain:
     centre: Array
     level: float = 0.0
     labelled: int = 0
+    total: float = 0.0
     inflation: float = 1.0
     own: OwnEffect | None = None
 
@@ -199,7 +201,9 @@ class FactorModel:
         """A domain's mean row and mean target code, shrunk towards the population's."""
         space = self.spaces[domain.space]
         own = np.append(domain.mean, domain.centre[: self.n_targets])
-        trust = 1 - 1 / (1 + domain.count * space.between)
+        gaps = (own - space.population)[: -self.n_targets], domain.level
+        between = max(space.between, *(plain_excess(gap, domain.count) for gap in gaps))
+        trust = 1 - 1 / (1 + domain.count * between)
         shrunk = space.population + trust * (own - space.population)
         return shrunk[: -self.n_targets], shrunk[-self.n_targets :]
 
@@ -226,6 +230,14 @@ class FactorModel:
             standard[:, missing] = 0
             projections.append(view.project(standard))
         return view.believe(np.vstack(projections), code_mean, self.known.departure)
+
+
+def plain_excess(gap: Array | float, count: int) -> float:
+    """The part of a mean's squared ``gap`` that ``count`` rows of variance 1 cannot explain.
+
+    It lets a domain be further from the rest than those in the fit were from each other.
+    """
+    return float(np.mean(np.square(gap)) - 4 / max(count, 1))
 
 
 def population(means: Array, code_means: Array, counts: Array, between: float) -> Array:

@@ -5,6 +5,7 @@ with one run cannot tell that from noise; the others can.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -69,7 +70,7 @@ def adopt_prior(state: State, common: TargetPrior) -> State:
 
 def _adopt(loadings: Loadings, statistics: Statistics, common: TargetPrior) -> Loadings:
     n_targets, own = len(common.spike), loadings.prior
-    shared = {
+    shared: dict[str, Any] = {
         name: np.append(getattr(common, name), getattr(own, name)[n_targets:])
         for name in ("spike", "slab", "density")
     }

@@ -142,7 +142,7 @@ def solve(
     if common is not None:
         starts[0] = adopt_prior(starts[0], common)
     total_effect = _direct_evidence(problem, starts[0])
-    runs = []
+    runs: list[Ascent] = []
     while starts:
         run = Ascent(problem, starts.pop(0), settings)
         run.climb(2 * len(runs))

@@ -95,7 +95,7 @@ def summarise(
     pieces: list[list[View]] = [[] for _ in views]
     codes, n_units, n_targets = [], 0, model.n_targets
     for members, units in zip(flags[:, :-1], split_by(pattern), strict=True):
-        inside = [(v, views[v], row_of[units, v]) for v in np.flatnonzero(members)]
+        inside = [(v, views[v], row_of[units, v]) for v in np.flatnonzero(members).tolist()]
         columns_of = [np.hstack([view.deviations[at], view.rows[at]]) for _, view, at in inside]
         factor = np.linalg.qr(np.hstack([np.nan_to_num(known[units]), *columns_of]), mode="r")
         edges = np.cumsum([n_targets, *(each.shape[1] for each in columns_of)])[:-1]

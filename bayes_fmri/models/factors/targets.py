@@ -123,10 +123,10 @@ class Numbers:
         counts = np.bincount(domain)
         means = np.bincount(domain, values) / counts
         within = np.sum((values - means[domain]) ** 2) / max(len(values) - len(counts), 1)
-        within = within or np.var(values) or 1.0
-        between = max(excess_variance(means / np.sqrt(within), counts), 0.0)
+        sd = float(np.sqrt(within or np.var(values))) or 1.0
+        between = max(excess_variance(means / sd, counts), 0.0)
         weights = counts / (1 + counts * between)
-        return cls(float(np.average(means, weights=weights)), float(np.sqrt(within)), between)
+        return cls(float(np.average(means, weights=weights)), sd, between)
 
     def encode(self, y: Array) -> Array:
         """Return ``y`` in standard units, (n_rows, 1), NaN where it is missing."""

@@ -1,5 +1,6 @@
 """Adding rows or domains to a fitted model, which leaves the other domains as they are."""
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from bayes_fmri.models.factors import fitting
 from bayes_fmri.models.factors.confidence import left_out_within, make_domains
 from bayes_fmri.models.factors.inputs import Examples, Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
-from bayes_fmri.models.factors.model import Domain, FactorModel
+from bayes_fmri.models.factors.model import Domain, FactorModel, plain_excess
 from bayes_fmri.models.factors.parts import levelled_codes, make_problem, prepare, unit_scale
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.problem import some_voxels
@@ -27,8 +28,9 @@ def update_model(
     model: FactorModel, examples: Examples, positions: Array, settings: Settings
 ) -> FactorModel:
     """Return ``model`` with ``examples`` added; new domains (position -1) go last, in order."""
-    lists = {name: [*getattr(model, name)] for name in ("groups", "spaces", "domains", "slots")}
-    model = replace(model, **lists)
+    model = copy(model)
+    model.groups, model.spaces = [*model.groups], [*model.spaces]
+    model.domains, model.slots = [*model.domains], [*model.slots]
     for t, table in enumerate(examples.tables):
         if examples.keys is not None and positions[t] < 0:
             _add_own_voxels(model, replace(examples, tables=[table]), settings)
@@ -95,10 +97,11 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
     codes = levelled_codes(model.target, table, 0.0)
     labelled = ~np.isnan(codes[:, 0])
     new = replace(old, count=old.count + len(data), labelled=old.labelled + int(labelled.sum()))
+    new.total += float(np.nansum(codes[:, 0]))
     if isinstance(model.target, Numbers) and not refit:
-        between = model.target.between
-        total = old.level * (1 + old.labelled * between) + between * np.nansum(codes)
-        new.level = float(total / (1 + new.labelled * between))
+        count = max(new.labelled, 1)
+        between = max(model.target.between, plain_excess(new.total / count, count))
+        new.level = float(new.total * between / (1 + count * between))
         # What a stranger adds to the error falls as labelled rows pin down its offset.
         floor = model.known.inflation
         extra = max(old.inflation - floor, 0.0)

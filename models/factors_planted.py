@@ -1,0 +1,88 @@
+"""Recovery of planted factors over ten seeds: ``python -m models.factors_planted``."""
+
+import numpy as np
+import pandas as pd
+
+from bayes_fmri.models import SparseFactorRegressor
+from benchmarks.harness import report
+from models.factors_planted_data import SCOPES, match, plant, stack, support_f1
+
+FORMS = ["own voxels, stimulus ids", "common voxels", "own voxels, targets only"]
+
+
+def recover(form, seed, n_rows=200, n_voxels=1000):
+    """Fit four subjects in two studies, and score the fit against what was planted."""
+    tied, common, untied = (form == each for each in FORMS)
+    data = plant(seed, n_rows, n_voxels, tied=tied, common_voxels=common, n_test=500)
+    model = SparseFactorRegressor(effects="study/subject")
+    X_test, y_test, domains = stack(data.X_test, data.y_test)
+    truths = list(data.loadings.values())
+    if common:
+        model.fit(*stack(data.X, data.y))
+        interval = model.predict_interval(X_test, domains)
+        truth = np.sum(truths, axis=0) / data.switches.sum(axis=0)[:, None]
+        maps = [(truth, model.loadings_.values, model.inclusion_.values)]
+    else:
+        model.fit(data.X, data.y, stimuli=data.stimuli if tied else None)
+        interval = np.vstack(list(model.predict_interval(data.X_test).values()))
+        maps = [
+            (data.loadings[k], model.loadings_[k].values, model.inclusion_[k].values)
+            for k in data.X
+        ]
+    on = model.variance_explained_.to_numpy() > 0
+    if untied:  # Nothing says which of two subjects' factors are the same.
+        count_right, sharing_right = (on.sum(axis=1) == data.switches.sum(axis=1)).all(), None
+    else:
+        maps = [tuple(np.hstack(parts) for parts in zip(*maps, strict=True))]
+        order = match(*maps[0][:2])[1]
+        count_right = model.n_factors_ == len(SCOPES)
+        sharing_right = np.array_equal(on[:, order], data.switches)
+        sharing_right &= model.sharing_["scope"].iloc[order].tolist() == SCOPES
+    return {
+        "count right": bool(count_right),
+        "sharing right": sharing_right,
+        "F1": np.mean([support_f1(*each, noise_level=3 / np.sqrt(n_rows)) for each in maps]),
+        "coverage": np.mean((interval[:, 0] < y_test) & (y_test < interval[:, 1])),
+        "R2": 1 - np.mean((interval.mean(axis=1) - y_test) ** 2) / y_test.var(),
+        "least step": np.diff(model.objective_).min(),
+    }
+
+
+def recovery():
+    rows = []
+    for form in FORMS:
+        found = pd.DataFrame([recover(form, seed) for seed in range(10)])
+        sharing = found["sharing right"].dropna()
+        rows.append(
+            {
+                "data": form,
+                "count right": f"{found['count right'].sum()} of 10",
+                "sharing right": f"{sharing.sum()} of 10" if len(sharing) else "not identified",
+                "lowest F1": found["F1"].min(),
+                "90% coverage": f"{found['coverage'].min():.3f} to {found['coverage'].max():.3f}",
+                "mean R2": found["R2"].mean(),
+                "objective fell": "yes" if (found["least step"] < 0).any() else "never",
+            }
+        )
+    report("Planted factors", rows)
+
+
+def unlabelled_rows():
+    rows = []
+    for n_unlabelled in (0, 50, 300):
+        scores = []
+        for seed in range(10):
+            data = plant(seed, 325, 300, switches=np.ones((1, 3), bool), noise=2.5, density=0.1)
+            y = np.where(np.arange(325) < 25, data.y["s1"], np.nan)
+            used = slice(25 + n_unlabelled)
+            model = SparseFactorRegressor().fit(data.X["s1"][used], y[used])
+            scores.append(model.score(data.X_test["s1"], data.y_test["s1"]))
+        rows.append(
+            {"unlabelled rows": n_unlabelled, "R2": np.mean(scores), "SE": pd.Series(scores).sem()}
+        )
+    report("25 labelled rows and more without a target", rows)
+
+
+if __name__ == "__main__":
+    recovery()
+    unlabelled_rows()
