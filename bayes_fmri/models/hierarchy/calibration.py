@@ -81,14 +81,16 @@ def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list
     turn = (turn + codes + 1) % n_folds
     n_domains = len(statistics.domains)
     wanted = np.array([_ENOUGH, _ENOUGH * (n_domains > 2), _ENOUGH_DOMAINS * (n_domains > 2)])
+    cheap = statistics.means.size * n_folds <= _CHEAP
+    stride = n_folds if cheap else min(n_folds, max(len(position) // _ENOUGH_DOMAINS, 4))
     folds = []
     for fold in range(n_folds):
         goes = np.zeros(n_domains, bool)
-        goes[position[fold::n_folds]] = n_domains > 2
+        goes[position[np.arange(len(position)) % stride == fold]] = n_domains > 2
         new = goes[position[codes]]
-        folds.append(Fold(order[~new & (turn == fold)], evenly(order[new], 2 * _ENOUGH), goes))
+        folds.append(Fold(order[~new & (turn == fold)], evenly(order[new], _ENOUGH), goes))
         wanted -= len(folds[-1].rows), new.sum(), goes.sum()
-        if wanted.max() <= 0 and statistics.means.size * (fold + 2) > _CHEAP:
+        if wanted.max() <= 0 and not cheap:
             break
     return [fold for fold in folds if len(fold.rows) + len(fold.new_rows)]
 
@@ -102,7 +104,7 @@ def score_left_out(
 ) -> LeftOut:
     """Score examples of ``batch`` by fits that lack them. ``scales`` is (units, noise) by domain.
 
-    Each feature's ratios are fitted again: at the full fit's, thousands of features would each
+    Folds use the prior's median ratios: at their own, thousands of features would each
     leak a little of the left-out label. Distances add over features, so blocks stay in cache,
     unless ``score_jointly`` scores (values, domains, covariates) from the reduced statistics.
     """
@@ -127,7 +129,7 @@ def score_left_out(
         located = examples.values, domains[rows], covariates[rows]
         if score_jointly is not None:
             return np.array([score_jointly(reduced.statistics, located)] * 2)
-        fit = MarginalFit.near_mode(reduced, n_jobs=1)
+        fit = MarginalFit.at_centre(reduced, n_jobs=1)
         placed = Examples(*located, ones, np.where(fold.new_domains, 1.0, noise))
         return distances(placed, fit.predictive([]), fit.solution.fixed[:n_conditions], n_jobs=1)
 

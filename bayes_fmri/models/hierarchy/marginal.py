@@ -39,9 +39,9 @@ class MarginalFit:
         return fit
 
     @classmethod
-    def near_mode(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
-        """Take one scoring step from the prior's centre, which is close enough for left-out folds."""
-        return cls._solve(system, system.prior.location[:, None], 1, n_jobs)[0]
+    def at_centre(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
+        """Solve at the prior's median ratios."""
+        return cls.at_ratios(system, system.prior.location[:, None], n_jobs)
 
     @classmethod
     def at_ratios(

@@ -50,7 +50,7 @@ class SystemPosterior:
     def exact_draws(self, n_draws: int, rng: np.random.Generator) -> dict[str, Array]:
         """Independent draws: a node by its weight, the noise given the node, then the means."""
         size, n_features = len(self.system.prior.location), self.system.statistics.n_features
-        quadrature = Quadrature(self.system, 2048 if size <= 2 else 8192, rng)
+        quadrature = Quadrature(self.system, 2048 if size <= 2 else 8192)
         log_ratios, sigma = np.empty((n_draws, size, n_features)), np.empty((n_draws, n_features))
         streams = rng.spawn(-(-n_features // LANES))
 

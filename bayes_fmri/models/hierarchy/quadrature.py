@@ -1,17 +1,18 @@
 """Numerical integration over each feature's variance ratios.
 
 With the means and the noise variance integrated out, one log ratio per component is left. Its
-posterior is integrated on quasi-random nodes from a Student-t that is moved and stretched to fit
+posterior is integrated on lattice nodes from a Student-t that is moved and stretched to fit
 the feature, with importance weights. Given a node, the noise is inverse chi-squared and the
 means are normal, so summaries are exact mixtures and draws are independent.
 """
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri._runtime.arrays import Array
@@ -30,6 +31,7 @@ from bayes_fmri.models.hierarchy.modes import HIGHEST, LOWEST, Search, climb
 from bayes_fmri.models.hierarchy.propriety import check_proper, spare_levels
 from bayes_fmri.models.hierarchy.protocols import ContrastMoments
 from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.units import evenly
 
 _PROPOSAL_DF = 4
 
@@ -48,7 +50,7 @@ class Nodes(NamedTuple):
 class Quadrature:
     """Integrates the features of a system, a block at a time."""
 
-    def __init__(self, system: System, n_nodes: int, rng: np.random.Generator) -> None:
+    def __init__(self, system: System, n_nodes: int) -> None:
         check_proper(system)
         self.system, prior = system, system.prior
         size = len(prior.location)
@@ -59,7 +61,7 @@ class Quadrature:
             prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100, False
         )
         rounds = [32 << min(size, 4)] * (2 if prior.flat_power or size > 2 else 1) + [n_nodes]
-        self.rounds = [_standard_nodes(size, count, rng) for count in rounds]
+        self.rounds = [_standard_nodes(size, count) for count in rounds]
 
     def nodes(self, features: Array, contrast: Array) -> Nodes:
         """The rule for ``features``; ``contrast`` weighs the fixed effects."""
@@ -101,7 +103,7 @@ def integrate_contrast(
     """The posterior of a contrast of the fixed effects: for each feature, a mixture of Student-ts."""
     prior, n_conditions = system.prior, system.design.n_conditions
     n_nodes = 1024 if prior.flat_power else 64 << min(len(prior.location), 4)
-    quadrature = Quadrature(system, n_nodes, np.random.default_rng(0))
+    quadrature = Quadrature(system, n_nodes)
     contrast = weights * np.concatenate([np.ones(n_conditions), system.basis.scale])
     baseline = prior.centre * weights[:n_conditions].sum()
     moments = np.empty((4, len(baseline)))
@@ -144,7 +146,7 @@ def map_with_progress(
 
 
 def _tail(t: Array, df: Array) -> Array:
-    """P(T > t). Wallace's (1959) normal form is far quicker, and within 0.1% from 30 df on."""
+    """P(T > t). Wallace's (1959) normal form is far quicker, and within 1% from 30 df on."""
     if df.min() < 30:
         return np.asarray(special.stdtr(np.minimum(df, 1e12), -t))
     df = np.minimum(df, 1e12)
@@ -153,13 +155,26 @@ def _tail(t: Array, df: Array) -> Array:
     return np.asarray(special.ndtr(-np.sqrt(squares) * (1 - correction / (8 * df + 3))))
 
 
-def _standard_nodes(size: int, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Sobol points through the Student-t quantile function, and their log density."""
+@cache
+def _standard_nodes(size: int, count: int) -> tuple[Array, Array]:
+    """A Korobov lattice through the Student-t quantile function, and its log density.
+
+    The weighted integrand vanishes at the cube's faces, so it is smooth and periodic, and a
+    lattice is then far more accurate than Sobol points.
+    """
     if size == 0:
         return np.empty((1, 0)), np.zeros(1)
-    uniform = stats.qmc.Sobol(size, rng=rng).random(count)
-    midpoints = (np.floor(uniform * count) + 0.5) / count
-    nodes = special.stdtrit(_PROPOSAL_DF, midpoints)
+
+    def lattice(generator: int) -> Array:
+        steps = [pow(int(generator), power, count) for power in range(size)]
+        return np.asarray(np.outer(np.arange(count), steps) % count / count)
+
+    def worst_error(generator: int) -> float:
+        points = lattice(generator)
+        return float(np.prod(1 + 6 * (points**2 - points + 1 / 6), axis=1).mean())
+
+    best = min(evenly(np.arange(1, count // 2, 2), 61 if size > 1 else 1), key=worst_error)
+    nodes = special.stdtrit(_PROPOSAL_DF, lattice(best) + 0.5 / count)
     return nodes, -(_PROPOSAL_DF + 1) / 2 * np.log1p(nodes**2 / _PROPOSAL_DF).sum(axis=1)
 
 

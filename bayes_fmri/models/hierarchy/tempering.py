@@ -44,11 +44,13 @@ class Tempering:
             return float(np.exp(_posterior_mean(base, scores[rows], left_out.truth[rows], lowest)))
 
         factor, weight = best_factor(own, known), 1.0
-        if known.sum() >= 10:
+        typical = left_out.own_examples[known].mean() if known.any() else 1.0
+        # With a trial or two per cell, a left-out one shares its run's noise with other classes
+        # only, which makes the domain's own means look worse than they are on a new run.
+        if known.sum() >= 10 and typical >= 3 * len(log_priors):
             base, gain = factor * shared[known] + log_priors, factor * (own - shared)[known]
             weight = _posterior_mean(base, gain, left_out.truth[known], np.nan)
             factor = best_factor(shared + weight * (own - shared), known)
-        typical = left_out.own_examples[known].mean() if known.any() else 1.0
         return cls(best_factor(own, new), factor, float(typical), weight)
 
     def apply(self, scores: Array, own_examples: Array) -> Array:

@@ -58,7 +58,8 @@ def domain_units(statistics: CellStatistics) -> Array:
 def domain_noise(statistics: CellStatistics) -> Array:
     """Each domain's noise variance as a multiple of sigma squared: one, unless they clearly differ.
 
-    It is read from what class means and domain offsets leave unexplained, and shrunk towards one.
+    It is read from repeated examples or, in a domain with few, from what the class means and its
+    offset leave unexplained. Estimates are shrunk towards one.
     """
     ones = np.ones(len(statistics.domains))
     examples = statistics.cell_counts.sum(axis=1)
@@ -69,16 +70,21 @@ def domain_noise(statistics: CellStatistics) -> Array:
     for axis in (0, 1):
         total = np.maximum(counts.sum(axis=axis, keepdims=True), 1)
         gaps = gaps - (counts * gaps).sum(axis=axis, keepdims=True) / total
-    squares = (sample.squares + counts * gaps**2).sum(axis=1)
-    df = np.where(squares > 0, np.maximum(counts.sum(axis=1) - 1, 0), 0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        standard = np.where(df > 0, squares * df.sum(axis=0) / squares.sum(axis=0), 0)
-        logs = np.log(standard.sum(axis=1) / df.sum(axis=1))
+    within, within_df = sample.squares.sum(axis=1), np.maximum(counts - 1, 0).sum(axis=1)
+    unexplained = within + (counts * gaps**2).sum(axis=1)
+    replicates = within_df.max(axis=1)
+    replicated = 3 * replicates >= examples
+    logs = np.where(
+        replicated,
+        _log_variance_ratios(within, within_df),
+        _log_variance_ratios(unexplained, np.maximum(counts.sum(axis=1) - 1, 0)),
+    )
     usable = np.isfinite(logs)
     if usable.sum() < 3:
         return ones
     logs = logs[usable]
-    precision = (examples[usable] - 1) * min(sample.n_features, _EFFECTIVE_FEATURES) / 2
+    df = np.where(replicated, replicates, examples - 1)[usable]
+    precision = df * min(sample.n_features, _EFFECTIVE_FEATURES) / 2
     logs -= precision @ logs / precision.sum()
     disagreement, expected = precision @ logs**2, len(logs) - 1
     if chdtrc(expected, disagreement) > 1e-3:
@@ -89,6 +95,14 @@ def domain_noise(statistics: CellStatistics) -> Array:
     weights = np.clip(weights, _SMALLEST_FACTOR**-4, _SMALLEST_FACTOR**2)
     # Weighted counts still sum to the number of examples, and subtract without rounding.
     return np.asarray(2.0**30 / np.round(2.0**30 * weights * examples.sum() / (weights @ examples)))
+
+
+def _log_variance_ratios(squares: Array, df: Array) -> Array:
+    """Each domain's variance over that of all domains, averaged over features; NaN if unknown."""
+    df = np.where(squares > 0, df, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        standard = np.where(df > 0, squares * df.sum(axis=0) / squares.sum(axis=0), 0)
+        return np.asarray(np.log(standard.sum(axis=1) / df.sum(axis=1)))
 
 
 def _log_factors(variance: Array, df: Array) -> tuple[Array, Array]:
