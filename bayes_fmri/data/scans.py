@@ -238,7 +238,7 @@ def require_same_regions(first: Sequence[Hashable], other: Sequence[Hashable], w
 
 def _as_series(table: Any, scan: int) -> Array:
     if isinstance(table, np.ma.MaskedArray):
-        table = table.astype(np.float64).filled(np.nan)
+        table = np.ma.filled(table.astype(np.float64), np.nan)
     values = np.asarray(table)
     if values.ndim != 2:
         raise ValueError(

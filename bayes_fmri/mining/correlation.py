@@ -10,7 +10,7 @@ from bayes_fmri.data.scans import Scans, ScansLike, as_scans
 def above_diagonal(matrix: Array) -> Array:
     """The entries above the diagonal, in the order of ``np.triu_indices``."""
     columns = np.arange(len(matrix))
-    return matrix[columns[:, None] < columns]  # type: ignore[no-any-return]
+    return matrix[columns[:, None] < columns]
 
 
 def unit_columns(values: Array) -> Array:
@@ -35,7 +35,7 @@ def whole_scan_correlations(scans: Scans, scan: int) -> Array:
     present = np.isfinite(values)
     if len(values) > 2 and present.all():
         units = unit_columns(values)
-        return np.clip(above_diagonal(units.T @ units), -1, 1)  # type: ignore[no-any-return]
+        return np.clip(above_diagonal(units.T @ units), -1, 1)
 
     # Shifting by one of a column's own values makes a flat column exactly zero.
     shift = values[present.argmax(axis=0), np.arange(scans.n_regions)] if len(values) else 0
@@ -45,7 +45,7 @@ def whole_scan_correlations(scans: Scans, scan: int) -> Array:
         spreads = squares - sums**2 / counts
         spreads[(spreads <= 1e-12 * squares) | (counts < 3)] = np.nan
         matrix = (shifted.T @ shifted - sums * sums.T / counts) / np.sqrt(spreads * spreads.T)
-    return np.clip(above_diagonal(matrix), -1, 1)  # type: ignore[no-any-return]
+    return np.clip(above_diagonal(matrix), -1, 1)
 
 
 def mean_correlations(scans: Scans) -> Array:

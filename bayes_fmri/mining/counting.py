@@ -82,9 +82,10 @@ class SupportCounter:
 
     def totals(self) -> Array:
         """The most support that each scan can give."""
-        if not self.by_time:
-            return len(self.thresholds) * self.windowed.counts
-        return len(self.thresholds) * np.array([each.volumes() for each in self.windowed.windows])
+        most = self.windowed.counts
+        if self.by_time:
+            most = np.array([each.volumes() for each in self.windowed.windows])
+        return most * len(self.thresholds)
 
     def as_support(self, units: Array) -> Array:
         """Units as they are reported: averaged over the thresholds."""
@@ -104,7 +105,7 @@ class SupportCounter:
     def _measure(self, scan: int, words: Array) -> Array:
         """The support in each column of one scan's ``words``."""
         if not self.by_time:
-            return np.bitwise_count(words).sum(axis=0, dtype=np.int32)  # type: ignore[no-any-return]
+            return np.bitwise_count(words).sum(axis=0, dtype=np.int32)
         length, starts = self.windowed.windows[scan]
         bits = np.zeros((words.shape[1], -(-len(starts) // 64)), dtype=np.uint64)
         pack(words, np.arange(len(bits)), bits, 0)

@@ -191,7 +191,7 @@ class _Design(NamedTuple):
     def _centred(self, values: Array) -> Array:
         counts = np.bincount(self.strata)
         means = np.add.reduceat(values, counts.cumsum() - counts, axis=0) / counts[:, None]
-        return values - means[self.strata]  # type: ignore[no-any-return]
+        return values - means[self.strata]
 
     def test(
         self, values: Array, n_permutations: int, rng: np.random.Generator

@@ -175,7 +175,7 @@ class TransientFeatures(TransformerMixin, Estimator):  # type: ignore[misc]
 
     def _kinds(self) -> list[str]:
         asked = [self.features] if isinstance(self.features, str) else list(self.features)
-        for kind in asked or [None]:
+        for kind in asked or [""]:
             check_choice("features", kind, (*_KINDS, "intervals"))
         asked += SUMMARIES if "intervals" in asked else ()
         return [kind for kind in _KINDS if kind in asked]

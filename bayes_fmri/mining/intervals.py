@@ -164,7 +164,7 @@ class IntervalFinder:
         return find_intervals(values, starts, words, defined, tile.rows, self.wanted, rule)
 
     def summaries(self, scan: int, tile: Tile) -> Array:
-        """``SUMMARIES`` of each pair, shape (4, pairs of the tile); NaN if the scan is too short."""
+        """``SUMMARIES``, of shape (4, pairs of the tile); NaN if the scan is too short."""
         windowed, pairs = self.windowed, tile.pairs
         covered, count, total, longest = windowed.once(
             scan,

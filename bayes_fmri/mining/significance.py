@@ -32,7 +32,7 @@ _COUNTING_NOISE = 0.25
 def corrected_p(observed: Array, maxima: Array) -> Array:
     """The share of null ``maxima`` that reach each statistic, counting the data as one draw."""
     reached = len(maxima) - np.searchsorted(np.sort(maxima), observed - 1e-9)
-    return (reached + 1) / (len(maxima) + 1)  # type: ignore[no-any-return]
+    return (reached + 1) / (len(maxima) + 1)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Null:
         return {"expected": counter.as_support(expected), f"p_{self.name}": p_values}
 
     def _shuffle_windows(self, counter: SupportCounter, found: Found) -> tuple[Array, Array]:
-        """Shuffled apart, a group's pairs share a hypergeometric number of windows, pair by pair."""
+        """Shuffled apart, each further pair keeps a hypergeometric number of the windows."""
         n_regions, total = counter.windowed.n_regions, int(counter.totals().sum())
         pairs, bounds = GroupPairs.of(found.members, n_regions)
         distinct, places = np.unique(pairs, return_inverse=True)
@@ -106,7 +106,7 @@ class _SurrogateTest:
             self._map(lambda seed: self._units(self._phases(seed), family), "Counting")
         )
         n_found = len(found.units)
-        expected, roots = draws[:, :n_found].mean(axis=0), np.sqrt(draws)
+        expected, roots = draws[:, :n_found].mean(axis=0, dtype=np.float64), np.sqrt(draws)
         observed = np.sqrt(self._units(self.scans, family))
 
         if self.models:
@@ -128,7 +128,7 @@ class _SurrogateTest:
         return expected, corrected_p(scores[0, :n_found], np.array(maxima))
 
     def _search_all(self, query: Query, found: Found) -> tuple[Array, list[Array]]:
-        """Every group that any search returns, the data's first; and each surrogate's among them."""
+        """The groups of all searches, the data's first; and each surrogate's among them."""
         numbers: dict[bytes, int] = {}
 
         def enrol(members: Array) -> Array:
@@ -158,7 +158,7 @@ class _SurrogateTest:
         """Support, scaled to the data's windows in case the global filter keeps other ones."""
         counter = self.rule.counter(scans)
         scale = self.total / max(counter.totals().sum(), 1)
-        return (scale * counter.total_units(family)).astype(np.float32)
+        return np.asarray(scale * counter.total_units(family), dtype=np.float32)
 
     def _with_series(self, series: list[Array]) -> Scans:
         return Scans(series, self.scans.tr, self.scans.regions, censor=self.scans.censor)
@@ -172,5 +172,5 @@ class _SurrogateTest:
         """Support in an autoregressive surrogate, and in its phase surrogate."""
         rng = np.random.default_rng([seed, 1])
         parts = zip(self.models, self.scans, self.scans.censor, strict=True)
-        raw = self._with_series([model.reshuffle(*scan, rng) for model, *scan in parts])
+        raw = self._with_series([model.reshuffle(x, censor, rng) for model, x, censor in parts])
         return np.stack([self._units(raw, family), self._units(self._phases(rng, raw), family)])

@@ -27,7 +27,7 @@ def scan_index(scans: Scans) -> pd.Index:
 
 def per_scan(values: Array, totals: Array) -> Array:
     """Divide each scan's row by its total; missing where the scan has no window."""
-    return values / np.where(totals > 0, totals, np.nan)[:, None]  # type: ignore[no-any-return]
+    return values / np.where(totals > 0, totals, np.nan)[:, None]
 
 
 def group_support(
