@@ -58,7 +58,7 @@ def are_betas(images: list[Image], events: Any) -> bool:
     counts = [image.n_volumes for image in images]
     if max(counts) == 1 or events is None:
         return max(counts) == 1
-    if isinstance(events, pd.DataFrame) or (is_path(events) and Path(events).is_file()):
+    if isinstance(events, pd.DataFrame | Mapping) or (is_path(events) and Path(events).is_file()):
         with naming(name_of(events, "events")):
             table = read_table(events)
         return find_column(table, "onset") is None and len(table) == sum(counts)
@@ -107,7 +107,11 @@ def _label_table(
     if column and max(counts) == 1 and all(map(is_path, sources)):
         table = table.iloc[_rows_by_file(table[column], sources)]
     elif len(table) != sum(counts):
-        raise ValueError(f"there are {len(table)} rows for {sum(counts)} beta maps.")
+        hint = " If they are volumes of a run, join them with nilearn.image.concat_imgs."
+        raise ValueError(
+            f"there are {len(table)} rows for {sum(counts)} beta maps."
+            + (hint if find_column(table, "onset") else "")
+        )
     return table.reset_index(drop=True)
 
 

@@ -78,13 +78,9 @@ def _find_files(
     folder: Path, kinds: Sequence[tuple[str, ...]], select: Mapping[str, Any]
 ) -> list[Path]:
     """The selected files of the first of ``kinds`` (name endings) that ``folder`` holds."""
-    if not any(folder.glob("sub-*")) and (folder / "derivatives/fmriprep").is_dir():
-        folder = folder / "derivatives/fmriprep"
-    elif (folder / "derivatives/fmriprep").is_dir():
-        raise FileError(
-            f"{folder}: this holds raw images as well as preprocessed ones. Give "
-            f"{folder / 'derivatives/fmriprep'}; events are still found in the raw data."
-        )
+    # A raw data set stands for its preprocessed images.
+    inner = (folder / name for name in ("derivatives/fmriprep", "fmriprep", "derivatives"))
+    folder = next((found for found in inner if any(found.glob("sub-*/"))), folder)
     patterns = ("*", "func/*", "ses-*/func/*", "sub-*/*", "sub-*/func/*", "sub-*/ses-*/func/*")
     files = [
         path
@@ -190,7 +186,7 @@ def pair(runs: list[Any], given: Any, role: str) -> list[Any]:
     if len(given) == 1 and (len(runs) == 1 or role == "events"):
         given *= len(runs)
     if len(given) == len(runs) and (len(runs) == 1 or all(map(_agree, runs, given))):
-        return given
+        return list(given)
     if all(_identity(source) for source in [*runs, *given]):
         return [_by_name(run, given, role) for run in runs]
     raise ValueError(f"There are {len(runs)} runs and {len(given)} {role} tables; give one each.")

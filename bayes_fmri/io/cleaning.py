@@ -146,8 +146,10 @@ def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
 
 def _regressor_names(table: pd.DataFrame, patterns: tuple[str, ...] | None) -> list[str]:
     if patterns is None:
-        if all(find_column(table, name) for name in _MOTION):
-            return [found for name in _MOTION + _TISSUE if (found := find_column(table, name))]
+        # fMRIPrep called the translations X, Y and Z in early versions.
+        motion = [find_column(table, name, name.removeprefix("trans_")) for name in _MOTION]
+        if all(motion):
+            return list(filter(None, motion + [find_column(table, name) for name in _TISSUE]))
         return list(table.columns)
     names = []
     for pattern in patterns:

@@ -93,7 +93,7 @@ def _calibration_parts(owners: Array) -> Array:
     spread = np.linspace(0, len(distinct) - 1, _CALIBRATION_DOMAINS).round().astype(int)
     order = pd.Series(owners).groupby(owners).cumcount().to_numpy()
     allowed = _CALIBRATION_PARTS * max(1, _CALIBRATION_DOMAINS // len(distinct))
-    return np.isin(owners, distinct[spread]) & (order < allowed)
+    return np.asarray(np.isin(owners, distinct[spread]) & (order < allowed))
 
 
 def _reduce(

@@ -91,8 +91,8 @@ class Encoder:
         if isinstance(value, pd.Series):
             return "series", each(values=_values(value), index=value.index, name=value.name)
         if isinstance(value, pd.Categorical):
-            codes = np.asarray(value.codes)
-            return "categorical", each(codes=codes, values=value.categories, ordered=value.ordered)
+            categories = {"values": value.categories, "ordered": value.ordered}
+            return "categorical", each(codes=np.asarray(value.codes), **categories)
         if isinstance(value, pd.api.extensions.ExtensionArray):
             return "extension", each(
                 values=value.to_numpy(object, na_value=None), dtype=str(value.dtype)

@@ -82,32 +82,31 @@ def trial_weights(
         inside = in_window(events[chosen], times, settings) & kept
         return np.asarray(inside / inside.sum(axis=1, keepdims=True))
     weights = np.zeros((chosen.sum(), len(times)))
-    weights[:, kept] = _glm_weights(events, chosen, times, kept, basis[kept], settings)
+    responses, basis = _responses(events, times, settings.hrf)[kept], basis[kept]
+    # Taking the nuisance out of both sides gives the coefficients of the joint model.
+    responses -= basis @ (basis.T @ responses)
+    weights[:, kept] = _glm_weights(responses, chosen, separately=settings.estimate == "lss")
     return weights
 
 
-def _glm_weights(
-    events: pd.DataFrame,
-    chosen: Array,
-    times: Array,
-    kept: Array,
-    basis: Array,
-    settings: Preprocessing,
-) -> Array:
-    """Rows of the least-squares solution. No design uses a label, so none can leak one."""
-    from nilearn.glm import OLSModel
+def _responses(events: pd.DataFrame, times: Array, hrf: str) -> Array:
+    """(volumes, events): the response that each event is expected to cause."""
     from nilearn.glm.first_level import compute_regressor
 
     # BIDS writes an impulse as a duration of 0, and an unknown duration as n/a.
     timing = events[["onset", "duration"]].fillna(0.0).to_numpy()
-    responses = np.zeros((kept.sum(), len(events)))
+    responses = np.zeros((len(times), len(events)))
     for event, (onset, duration) in enumerate(timing):
         if times[0] - 24 <= onset < times[-1]:  # nilearn models nothing outside this span.
-            response = compute_regressor(([onset], [duration], [1.0]), settings.hrf, times)[0]
-            responses[:, event] = response[kept, 0]
-    # Taking the nuisance out of both sides gives the coefficients of the joint model.
-    responses -= basis @ (basis.T @ responses)
-    if settings.estimate == "lss":
+            responses[:, [event]] = compute_regressor(([onset], [duration], [1.0]), hrf, times)[0]
+    return responses
+
+
+def _glm_weights(responses: Array, chosen: Array, separately: bool) -> Array:
+    """Rows of the least-squares solution. No design uses a label, so none can leak one."""
+    from nilearn.glm import OLSModel
+
+    if separately:
         total = responses.sum(axis=1)
         designs = [np.column_stack([own, total - own]) for own in responses.T[chosen]]
         models = [(OLSModel(design), design, [0]) for design in designs]
@@ -118,7 +117,7 @@ def _glm_weights(
             (model.calc_beta[rows] @ design), np.eye(design.shape[1])[rows], atol=1e-4
         ):
             raise ValueError(
-                f"the {len(events)} events cannot be told apart in {kept.sum()} volumes: some "
+                f"the {len(chosen)} events cannot be told apart in {len(responses)} volumes: some "
                 "coincide, or they are too many. Use estimate='lss' or estimate='window'."
             )
     return np.concatenate([model.calc_beta[rows] for model, _, rows in models])

@@ -4,13 +4,14 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import joblib
+from threadpoolctl import ThreadpoolController
 
 from bayes_fmri._runtime.progress import track
 
@@ -61,7 +62,7 @@ def decoding(name: PathLike, kind: str) -> Iterator[None]:
 
 def as_list(sources: Any) -> list[Any]:
     """One source or many as a list, with paths checked and wildcards expanded."""
-    single = is_path(sources) or not isinstance(sources, Iterable)
+    single = is_path(sources) or isinstance(sources, Mapping) or not isinstance(sources, Iterable)
     if single or getattr(sources, "ndim", 1) > 1:
         sources = [sources]
     listed: list[Any] = []
@@ -92,8 +93,17 @@ def map_files(
     """Yield ``function(item)`` in order, on threads or on the joblib backend in force."""
     if n_jobs is None:
         n_jobs = max(joblib.effective_n_jobs(None), min(joblib.cpu_count(), _DEFAULT_READERS))
+    if len(items) == 1:
+        n_jobs = 1  # joblib polls its threads every 10 ms, which is longer than a small file takes.
     parallel = joblib.Parallel(n_jobs, prefer="threads", return_as="generator")
     # joblib scatters arguments to one Dask worker, where they die with it. What is bound into
     # the function stays with the scheduler, which can then run the task again elsewhere.
     tasks = (joblib.delayed(partial(function, item))() for item in items)
-    return track(parallel(tasks), description, total=len(items))
+    # The files run in parallel, and BLAS threads that spin between products would take their cores.
+    with _thread_pools().limit(limits=1 if n_jobs != 1 else None):
+        yield from track(parallel(tasks), description, total=len(items))
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -11,8 +11,11 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 from isal import igzip
-from nibabel import cifti2, gifti
 from nibabel.arrayproxy import ArrayProxy
+from nibabel.cifti2.cifti2 import Cifti2Header, Cifti2Image
+from nibabel.cifti2.cifti2_axes import LabelAxis, ScalarAxis, SeriesAxis
+from nibabel.cifti2.parse_cifti2 import Cifti2Extension
+from nibabel.gifti.gifti import GiftiDataArray, GiftiImage, GiftiMetaData
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
@@ -55,7 +58,7 @@ class Grid:
     @cached_property
     def axis(self) -> Any:
         """The brain models or parcels of a CIFTI grid."""
-        return cifti2.Cifti2Extension.from_bytes(self.anatomy).get_object().get_axis(1)
+        return Cifti2Extension.from_bytes(self.anatomy).get_object().get_axis(1)
 
     @property
     def has_parcels(self) -> bool:
@@ -103,17 +106,17 @@ class Grid:
             return image
         names = names or ["map"]
         if self.kind == "CIFTI":
-            image = cifti2.Cifti2Image(values, (cifti2.ScalarAxis(names), self.axis))
+            image = Cifti2Image(values, (ScalarAxis(names), self.axis))
             image.nifti_header.set_intent(
                 "ConnParcelScalr" if self.has_parcels else "ConnDenseScalar"
             )
             return image
         arrays = [
-            gifti.GiftiDataArray(row, meta={"Name": name})
+            GiftiDataArray(row, meta={"Name": name})
             for row, name in zip(values, names, strict=True)
         ]
-        meta = gifti.GiftiMetaData({_STRUCTURE: self.anatomy} if self.anatomy else {})
-        return gifti.GiftiImage(darrays=arrays, meta=meta)
+        meta = GiftiMetaData({_STRUCTURE: self.anatomy} if self.anatomy else {})
+        return GiftiImage(darrays=arrays, meta=meta)
 
     @property
     def extension(self) -> str:
@@ -148,15 +151,17 @@ class Image:
 
     def __init__(self, source: Any, role: str = "the image") -> None:
         self.name = name_of(source, role)
+        if not is_path(source) and not is_image(source):
+            raise TypeError(f"{role} is a {type(source).__name__}, not a path or a nibabel image.")
         self.tr: float | None = None
         self.start = 0.0
         self.region_names: dict[int, str] = {}
         self._path = Path(source).expanduser() if is_path(source) else None
         with decoding(self.name, _KIND):
             image: Any = source if self._path is None else nib.load(self._path)
-            if isinstance(image, gifti.GiftiImage):
+            if isinstance(image, GiftiImage):
                 self._describe_gifti(image)
-            elif isinstance(image, cifti2.Cifti2Image):
+            elif isinstance(image, Cifti2Image):
                 self._describe_cifti(image)
             else:
                 self._describe_nifti(image)
@@ -180,15 +185,15 @@ class Image:
         kinds = [image.header.get_index_map(n).indices_map_to_data_type for n in (0, 1)]
         if kinds[0] in _CIFTI_LOCATIONS or kinds[1] not in _CIFTI_LOCATIONS:
             raise FileError(f"{self.name}: this CIFTI file holds neither a time series nor maps.")
-        header = cifti2.Cifti2Header()
-        header.matrix.append(cifti2.ScalarAxis(["map"]).to_mapping(0))
+        header = Cifti2Header()
+        header.matrix.append(ScalarAxis(["map"]).to_mapping(0))
         header.matrix.append(image.header.get_index_map(1))
         self.grid = Grid("CIFTI", (int(image.shape[1]),), None, header.to_xml())
         self.n_volumes, self._data = int(image.shape[0]), image.dataobj
         rows = image.header.get_axis(0)
-        if isinstance(rows, cifti2.SeriesAxis) and rows.unit == "SECOND" and rows.step > 0:
+        if isinstance(rows, SeriesAxis) and rows.unit == "SECOND" and rows.step > 0:
             self.tr, self.start = float(rows.step), float(rows.start)
-        elif isinstance(rows, cifti2.LabelAxis):
+        elif isinstance(rows, LabelAxis):
             self.region_names = {number: name for number, (name, _) in rows.label[0].items()}
 
     def _describe_gifti(self, image: Any) -> None:

@@ -56,6 +56,8 @@ def plan_trials(
     **preprocessing: Any,
 ) -> Plan:
     """Plan the work of `read_trials`, which documents the arguments."""
+    if unknown := sorted(preprocessing.keys() - asdict(Preprocessing()).keys()):
+        raise TypeError(f"read_trials has no option {unknown[0]!r}.")
     space = None if like is None else _space_of(like, mask, atlas, preprocessing)
     settings = (space and space.preprocessing) or Preprocessing(**preprocessing)
     wanted = None if conditions is None else np.array(conditions, dtype=object).ravel().tolist()
@@ -81,7 +83,7 @@ def plan_trials(
             confounds = None
         confounds, tables = find_confounds(sources, confounds), find_events(sources, events)
         settings = replace(settings, has_confounds=confounds[0] is not None)
-        checks = {"override_tr": override_tr, "drop_unrecorded": drop_unrecorded}
+        checks: dict[str, Any] = {"override_tr": override_tr, "drop_unrecorded": drop_unrecorded}
         plan = partial(plan_run, settings=settings, selection=selection, **checks)
         parts = runs = list(map(plan, sources, checked, tables, confounds, per_file(tr, sources)))
         levels, table = tabulate_runs(runs, about)
@@ -100,7 +102,10 @@ def _space_of(like: Any, mask: Any, atlas: Any, preprocessing: dict[str, Any]) -
     candidates += [getattr(model, "space_", None) for model in [like, *steps]]
     space = next((found for found in candidates if isinstance(found, Space)), None)
     if space is None:
-        raise ValueError("like takes Trials, or a model that was fitted to the X of read_trials.")
+        raise ValueError(
+            "like takes Trials, or a model that was fitted to the X of read_trials. After a step "
+            "such as StandardScaler a model no longer knows its mask, so pass the Trials."
+        )
     if mask is not None or atlas is not None:
         raise ValueError("like brings its own mask or atlas; leave mask and atlas out.")
     if space.preprocessing is not None:

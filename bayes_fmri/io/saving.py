@@ -80,6 +80,8 @@ def load(path: PathLike) -> Any:
         It predicts, and continues with ``partial_fit``, exactly as the saved one.
     """
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the saved file, such as model.nc.")
     size = path.stat().st_size
     with decoding(path, "a saved bayes_fmri model"), h5py.File(path, "r") as file:
         if _text(file.attrs.get("format")) != _FORMAT:

@@ -203,7 +203,8 @@ def plan_scans(
     tables = find_confounds(sources, confounds)
     motion = _displacements(sources, tables, displacement) if max_fd else [None] * len(sources)
     own = zip(sources, names, spaces, images, tables, motion, per_file(tr, sources), strict=True)
-    return [ScanFile(*each, override_tr, orientation, variable, settings) for each in own], metadata
+    shared = (override_tr, orientation, variable, settings)
+    return [ScanFile(*each + shared) for each in own], metadata
 
 
 def _metadata(sources: list[Any], ids: Any, participants: Any, id_column: str | None) -> Any:

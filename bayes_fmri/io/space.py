@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 from isal import igzip
-from nibabel import cifti2
+from nibabel.cifti2.cifti2_axes import BrainModelAxis
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.cleaning import Preprocessing
@@ -250,11 +250,11 @@ def _one_map(source: Any, image: Image, role: str) -> Array:
             raise ValueError(
                 f"The {role} has shape {np.shape(source)}, but {image.name} has {grid.shape}."
             )
-        return np.nan_to_num(np.asarray(source, dtype=np.float64).ravel(order="F"))
+        return np.asarray(np.nan_to_num(source), dtype=np.float64).ravel(order="F")
     own = Image(source, f"The {role}")
     if own.n_volumes != 1:
         raise FileError(f"{own.name}: a {role} is one map, but this has {own.n_volumes}.")
-    values = np.nan_to_num(own.read()[0])
+    values: Array = np.nan_to_num(own.read()[0])
     difference = grid.difference(own.grid)
     if difference is None:
         return values
@@ -276,7 +276,7 @@ def _one_map(source: Any, image: Image, role: str) -> Array:
 
 def _same_meshes(first: Any, second: Any) -> bool:
     """Whether two CIFTI axes differ only in what they cover, such as the medial wall."""
-    if not all(isinstance(axis, cifti2.BrainModelAxis) for axis in (first, second)):
+    if not all(isinstance(axis, BrainModelAxis) for axis in (first, second)):
         return False
     if first.affine is not None and second.affine is not None:
         volumes = [Grid("NIfTI", axis.volume_shape, axis.affine) for axis in (first, second)]

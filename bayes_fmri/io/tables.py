@@ -233,7 +233,7 @@ def table_from(cells: Cells) -> pd.DataFrame:
     names[0] = names[0].lstrip("# ")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"the column {repeated[0]!r} appears twice.")
-    body = np.frompyfunc(_label, 1, 1)(cells.text[1:])
+    body = np.asarray(np.frompyfunc(_label, 1, 1)(cells.text[1:]))
     if headers := np.flatnonzero((cells.text[1:] == cells.text[0]).all(axis=1)).tolist():
         raise ValueError(f"line {cells.lines[headers[0] + 1]} repeats the header.")
     named = [not is_unnamed(name) for name in names]

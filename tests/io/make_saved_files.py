@@ -58,7 +58,7 @@ KINDS = {
     "gnb_from_images": (lambda: models.HierarchicalGNB(), from_images),
     "gnb_spatial": (lambda: models.HierarchicalGNB(spatial=chain()), examples),
     "lda": (lambda: models.HierarchicalLDA(), examples),
-    "mixture": (lambda: models.DomainMixture(random_state=0), examples),
+    "mixture": (lambda: models.DomainMixture(), examples),
     "factor_classifier": (lambda: models.SparseFactorClassifier(), examples),
     "factor_regressor": (lambda: models.SparseFactorRegressor(), regression),
     "transient_features": (lambda: TransientFeatures(window=20, n_groups=2), scans),

@@ -140,6 +140,18 @@ def test_an_fmriprep_folder_is_read_whole(tmp_path):
     pd.testing.assert_frame_equal(chosen.X, trials.X.iloc[-8:])
 
 
+def test_the_raw_folder_stands_for_its_derivatives(tmp_path):
+    expected = read_trials(make.fmriprep(tmp_path, ["01"]))
+    pd.testing.assert_frame_equal(read_trials(tmp_path).X, expected.X)
+
+
+def test_early_fmriprep_column_names(bold):
+    names = ["X", "Y", "Z", "RotX", "RotY", "RotZ", "CSF", "WhiteMatter", "GlobalSignal"]
+    early = make.confounds().rename(columns=dict(zip(make.confounds(), names, strict=False)))
+    old, new = (read_trials(bold, make.events(), confounds=t) for t in (early, make.confounds()))
+    pd.testing.assert_frame_equal(old.X, new.X)
+
+
 def test_start_time_moves_the_window(tmp_path, bold):
     path = make.write(bold, tmp_path / "sub-01_bold.nii")
     (tmp_path / "sub-01_bold.json").write_text(json.dumps({"StartTime": 2.0}))
