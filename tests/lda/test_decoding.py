@@ -10,7 +10,6 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import balanced_accuracy_score, log_loss
 
 from bayes_fmri import Graph
-from bayes_fmri.data import simulate_study
 from bayes_fmri.models import CellStatistics, HierarchicalGNB, HierarchicalLDA
 from models import decoder_tasks
 from tests.lda.naive import oracle_accuracy, simulate
@@ -202,18 +201,19 @@ def test_merged_statistics_with_all_rows_give_the_joint_fit():
 
 
 def test_a_spatial_prior_helps_with_a_smooth_effect():
-    study = simulate_study(
-        6, n_runs=6, n_trials=6, voxel_size=8, effect=0.45, noise_fwhm=0, random_state=0
-    )
-    train = study.X.index.get_level_values("run") == 1
-    models = HierarchicalLDA(), HierarchicalLDA(spatial=Graph.from_mask(study.mask))
+    study = simulate(4, (60, 60), 900, effect=0, deviation=0, rank=0)
+    coords = np.argwhere(np.ones((30, 30)))
+    bump = np.exp(-((coords - 15) ** 2).sum(axis=1) / 100)
+    X = study.X + 0.2 * study.y[:, None] * bump
+    adjacency = np.abs(coords[:, None] - coords).sum(axis=2) == 1
+    models = HierarchicalLDA(), HierarchicalLDA(spatial=Graph.from_adjacency(adjacency))
+    test = X[60:], study.y[60:], study.subject[60:]
     plain, spatial = (
-        model.fit(study.X[train], study.y[train]).score(study.X[~train], study.y[~train])
-        for model in models
+        accuracy(model.fit(X[:60], study.y[:60], study.subject[:60]), *test) for model in models
     )
     assert models[1].decoder_.is_spatial
     assert spatial > plain + 0.05
-    assert np.isfinite(models[1].predict_proba(study.X.to_numpy()[:2], ["new"] * 2)).all()
+    assert np.isfinite(models[1].predict_proba(X[:2], [98, 99])).all()
 
 
 def test_wide_data_need_no_square_matrix():

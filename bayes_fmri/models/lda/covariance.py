@@ -10,7 +10,6 @@ Woodbury's identity inverts it through the eigenvectors of the smaller of R'R an
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
@@ -90,7 +89,8 @@ class Spectrum:
             parts = (residuals[rows] for rows in blocks(len(residuals), 8192))
             products = sum((part.T @ part for part in parts), np.zeros(1))
         self._products = products
-        variances, self._rotation = linalg.eigh(products, driver="evd")
+        # NumPy's, as SciPy's wheels bring a second pool of BLAS threads that fights the first.
+        variances, self._rotation = np.linalg.eigh(products)
         self.variances: Array = np.maximum(variances, 0).astype(float)
         if self._wide:
             self._rows = residuals

@@ -142,8 +142,8 @@ class HierarchicalLDA(HierarchicalClassifier):
             if design.components == earlier.design.components:
                 shape = len(design.components), design.n_fixed
                 prior = Prior.build("empirical", statistics.pooled, shape, None)
-                kept = {"location": earlier.prior.location, "spread": earlier.prior.spread}
-                return System(statistics, basis, design, replace(prior, **kept))
+                prior = replace(prior, location=earlier.prior.location, spread=earlier.prior.spread)
+                return System(statistics, basis, design, prior)
         return System.build(statistics, "empirical")
 
     def _check_settings(self, statistics: CellStatistics) -> None:

@@ -17,7 +17,7 @@ from bayes_fmri.models.lda.residuals import Examples
 
 _FOLDS = 5
 # A handful of parameters is settled by this many left-out examples, from three folds or more.
-_ENOUGH_SCORED, _MOST_SCORED_PER_FOLD = 1000, 400
+_ENOUGH_SCORED, _MOST_SCORED_PER_FOLD = 700, 300
 
 
 def plan_folds(

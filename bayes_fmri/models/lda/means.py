@@ -68,7 +68,7 @@ class MeansSource:
                 spatial = spatial.refit(self.system.statistics)
             cells, spread, _, slopes = spatial.predictive(new, self.n_jobs)
             population = np.nan_to_num(spatial.estimate("mu"))
-            variance = spatial.estimate("mu_sd") ** 2 / np.where(noise > 0, noise, 1.0)
+            variance = np.broadcast_to(spatial.mu_variance[:, None], population.shape)
         if not noise.any():
             return Means(population, cells, np.ones(len(variance)), spread[..., 0], slopes, noise)
         typical = evenly(np.flatnonzero(noise > 0), 15)

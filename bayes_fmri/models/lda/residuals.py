@@ -50,7 +50,7 @@ def noise_rows(
     n_kept, n_earlier = (len(earlier.loadings), earlier.n_examples) if earlier else (0, 0)
     weight = max(len(rows) + n_earlier - len(means.population), 1) ** -0.5
     n_rows = n_kept + len(rows)
-    signs = np.ones(len(rows))
+    signs: Array = np.ones(len(rows))
     if min(n_rows, n_features) > MOST_RANK:
         # Sums of rows with random signs have the same expected scatter as the rows.
         n_rows, signs = MOST_RANK, np.random.default_rng(0).choice([-1.0, 1.0], len(rows))
