@@ -25,7 +25,7 @@ _LEAST_RANK = 6
 _MOST_GRADIENTS = 8
 # Slicing a normal distribution in two leaves 36% of its variance within, and in four 12%.
 _WITHIN_SHARE = 0.08
-_SEPARATION_STEPS = 3.0 ** np.arange(8)
+_SEPARATION_STEPS = 4.0 ** np.arange(6)
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def drop_repeats(channels: list[Channel], n_domains: int) -> list[Channel]:
 
 def lay_out(
     channels: list[Channel], n_domains: int, concentration: float, max_clusters: int
-) -> tuple[Target, list[Array]]:
+) -> tuple[Target, list[tuple[Array, int]]]:
     """The kernels' view of the posterior, and correlations between domains to start a search from."""
     n_channels = len(channels)
     pairs, ranks = np.zeros((n_domains, n_domains, 2 * n_channels)), np.empty(n_channels)
@@ -164,7 +164,7 @@ def lay_out(
             correlation[cells] = 1 - distances / distances.mean()
         weight = channel.n_effective / (1 + 1 / channel.separations[0])
         similarity, total = similarity + weight * correlation, total + weight
-        correlations.append(correlation)
+        correlations.append((correlation, n_domains if channel.n_effective > 1 else 4))
     target = Target(
         pairs,
         np.array([channel.n_effective for channel in channels], float),
@@ -174,7 +174,10 @@ def lay_out(
         float(np.log(concentration)),
         int(min(max_clusters, n_domains)),
     )
-    return target, [*correlations, similarity / total] if n_channels > 1 else correlations
+    return target, [
+        *correlations,
+        (similarity / total, n_domains),
+    ] if n_channels > 1 else correlations
 
 
 def _residuals(gram: Array, covariance: Array, fixed: Array) -> _Residuals:

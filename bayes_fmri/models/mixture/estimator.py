@@ -19,7 +19,11 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.mixture.clustering import Settings
 from bayes_fmri.models.mixture.fit import MixtureFit
 from bayes_fmri.models.mixture.partitions import Partitions
-from bayes_fmri.models.mixture.scenarios import calibrating, score_reclustered, score_scenarios
+from bayes_fmri.models.mixture.scenarios import (
+    calibrating,
+    score_left_out_scenarios,
+    score_scenarios,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -160,14 +164,16 @@ class DomainMixture(HierarchicalGNB):
         self.means_fit_ = MixtureFit.build(
             plain,
             Settings(float(self.concentration), int(self.max_clusters), int(self.n_sweeps)),
-            lambda system: MarginalFit.at_mode(system, self.n_jobs),
             np.random.default_rng(self.random_state),
+            self.n_jobs,
         )
 
     def _score_left_out(self, batch: Batch) -> LeftOut:
         fit, scales = self.means_fit_, (self.domain_units_, self.domain_noise_)
-        rng, system = np.random.default_rng(self.random_state), fit.plain.system
-        if fit.labels.any() and (parts := score_reclustered(fit, batch, scales, self.n_jobs, rng)):
+        system = fit.plain.system
+        if fit.labels.any() and (
+            parts := score_left_out_scenarios(fit, batch, scales, self.n_jobs)
+        ):
             return calibrating(parts, self._log_priors(), int(system.prior.varying.sum()))
         return score_left_out(system, batch, scales, self.n_jobs)
 

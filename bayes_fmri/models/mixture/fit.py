@@ -1,6 +1,5 @@
 """Cell means under clustered domains. Given a partition, a cluster is one more domain type."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -37,29 +36,30 @@ class MixtureFit:
     partitions : Partitions
     channels : list of Channel
         The evidence behind ``partitions``.
-    settings : Settings
+    concentration : float
     """
 
     plain: MarginalFit
     best: MarginalFit
     partitions: Partitions
     channels: list[Channel]
-    settings: Settings
+    concentration: float
 
     @classmethod
     def build(
         cls,
         plain: MarginalFit,
         settings: Settings,
-        solve: Callable[[System], MarginalFit],
         rng: np.random.Generator,
+        n_jobs: int | None,
     ) -> "MixtureFit":
-        """Cluster the domains of ``plain``, and fit the best partition with ``solve``."""
+        """Cluster the domains of ``plain``, and fit the best partition."""
         partitions, channels = cluster_domains(plain, settings, rng)
         best, labels = plain, partitions.labels[0]
         if labels.any():
-            best = solve(System.build(with_clusters(plain.statistics, labels), "empirical"))
-        return cls(plain, best, partitions, channels, settings)
+            system = System.build(with_clusters(plain.statistics, labels), "empirical")
+            best = MarginalFit.at_mode(system, n_jobs)
+        return cls(plain, best, partitions, channels, settings.concentration)
 
     @property
     def labels(self) -> Array:
@@ -126,7 +126,7 @@ class MixtureFit:
         """Each new domain in every cluster and then in one of its own, and the chances of those."""
         if not self.labels.any():
             return new_domains, np.ones(1)
-        chances = np.append(np.bincount(self.labels), self.settings.concentration)
+        chances = np.append(np.bincount(self.labels), self.concentration)
         placed = [(*domain, cluster) for domain in new_domains for cluster in range(len(chances))]
         return placed, chances / chances.sum()
 

@@ -71,6 +71,7 @@ def walk(
     """The partition after each sweep, and its log posterior.
 
     A sweep reassigns every domain by collapsed Gibbs sampling and proposes a split or a merge.
+    Domains with no plausible alternative at the start are visited only every tenth sweep.
     A ``greedy`` walk takes each domain's best cluster instead, and ends when none moves.
     """
     n_domains, n_slots = len(start), target.max_clusters
@@ -79,19 +80,25 @@ def walk(
     height = _log_posterior(target, tally)
     # A domain's options hold until another domain moves, so a settled chain costs almost nothing.
     options, scored_at, n_moves = np.empty((n_domains, n_slots)), np.full(n_domains, -1), 0
+    settled = np.zeros(n_domains, np.bool_)
     for sweep in range(n_sweeps):
         before = n_moves
         for domain in range(n_domains):
+            if settled[domain] and (sweep + domain) % 10:
+                continue
             if scored_at[domain] != n_moves:
                 _score_options(target, tally, domain, height, options[domain])
             own = choice = tally.labels[domain]
-            best = -np.inf
+            best, n_close = -np.inf, 0
             for slot in range(n_slots):
                 value = options[domain, slot]
+                n_close += value > height - 6
                 if value > height - 40:
                     value += 1e-9 * (slot == own) if greedy else -np.log(-np.log(rng.random()))
                     if value > best:
                         best, choice = value, slot
+            if sweep == 0:  # Fixed from here on, so the chain's target is unchanged.
+                settled[domain] = n_close == 1 and not greedy
             if choice != own:
                 links = _links(target, tally, domain)
                 _shift(target, tally, domain, links, own, -1)

@@ -82,16 +82,20 @@ class Partitions:
         return Partitions(self.labels[chosen], weights / weights.sum())
 
 
-def best_partition(target: Target, correlations: list[Array], rng: np.random.Generator) -> Array:
-    """Search for the most probable partition, from Ward's trees on each correlation matrix."""
+def best_partition(
+    target: Target, trees: list[tuple[Array, int]], rng: np.random.Generator
+) -> Array:
+    """Search for the most probable partition, from Ward's tree on each (correlations, most cuts)."""
     n_domains = len(target.pairs)
-    found = [np.zeros(n_domains, np.intp)]
-    upper = np.triu_indices(n_domains, 1)
-    for correlation in correlations if target.max_clusters > 1 else []:
+    upper, starts = np.triu_indices(n_domains, 1), []
+    for correlation, most in trees if target.max_clusters > 1 else []:
         tree = linkage(np.sqrt(np.maximum(1 - correlation[upper], 0.0)), "ward")
-        splits = cut_tree(tree, target.max_clusters)[1:]
-        start = splits[log_posteriors(target, splits).argmax()]
-        found.append(walk(target, start, _GREEDY_SWEEPS, rng, True)[0][-1])
+        splits = cut_tree(tree, min(most, target.max_clusters))[1:]
+        heights = log_posteriors(target, splits)
+        starts.append((heights.max(), splits[heights.argmax()]))
+    starts.sort(key=lambda start: -start[0])
+    found = [np.zeros(n_domains, np.intp)]
+    found += [walk(target, start, _GREEDY_SWEEPS, rng, True)[0][-1] for _, start in starts[:3]]
     return found[log_posteriors(target, np.array(found)).round(9).argmax()]
 
 

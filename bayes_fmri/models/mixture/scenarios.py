@@ -12,11 +12,10 @@ from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Predictive
 from bayes_fmri.models.hierarchy.scoring import Examples, distances, student_scores
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.tempering import Tempering
+from bayes_fmri.models.mixture.clustering import with_clusters
 from bayes_fmri.models.mixture.fit import MixtureFit
-
-_FOLD_SWEEPS = 100
+from bayes_fmri.models.mixture.partitions import Partitions
 
 
 @dataclass(frozen=True)
@@ -108,23 +107,19 @@ def score_scenarios(
     return Scenarios(scores.reshape(2, *sums.shape[1:]), chances)
 
 
-def score_reclustered(
-    fit: MixtureFit,
-    batch: Batch,
-    scales: tuple[Array, Array],
-    n_jobs: int | None,
-    rng: np.random.Generator,
+def score_left_out_scenarios(
+    fit: MixtureFit, batch: Batch, scales: tuple[Array, Array], n_jobs: int | None
 ) -> list[tuple[Scenarios, Array, Array]]:
-    """Score examples of ``batch`` by fits that lack them, and that find their own clusters.
+    """Score examples of ``batch`` by fits that lack them, under the best partition.
 
-    With the full fit's clusters, a left-out example would have helped to place its own domain.
+    A domain that is left out whole is scored as a new one, whose cluster is unknown.
     """
-    statistics, system, (units, noise) = fit.statistics, fit.plain.system, scales
+    statistics, system, (units, noise) = fit.statistics, fit.best.system, scales
     position = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
-    domains = position[batch.domains.codes]
     truth = np.searchsorted(statistics.conditions, batch.conditions)[batch.condition_codes]
-    covariates = batch.covariates_for(statistics.covariates.keys if statistics.covariates else [])
-    settings = replace(fit.settings, n_sweeps=min(fit.settings.n_sweeps, _FOLD_SWEEPS))
+    keys = statistics.covariates.keys if statistics.covariates else []
+    covariates = system.basis.standardize(batch.covariates_for(keys))
+    certain = Partitions(fit.labels[None], np.ones(1))
     parts = []
     for fold in plan_folds(batch, statistics, system.prior.varying):
         rows = np.concatenate([fold.rows, fold.new_rows])
@@ -132,35 +127,26 @@ def score_reclustered(
         removed = CellStatistics.from_batch(examples, np.arange(len(fold.rows)), n_jobs)
         removed = removed.scaled(1 / noise[position, None], np.ones(1))
         reduced = statistics.without(removed, fold.new_domains)
-        counts = np.round(reduced.cell_counts * noise[:, None])
-        stays, fair = counts.any(axis=1), counts.any(axis=0)[truth[rows]]
-        if not fair.any():
-            continue
-        left = System.build(_some_domains(reduced, stays), "empirical")
-        plain = MarginalFit.at_ratios(left, left.prior.location[:, None], n_jobs)
-        refit = MixtureFit.build(plain, settings, lambda s: MarginalFit.at_centre(s, n_jobs), rng)
-        gone = np.flatnonzero(~stays)
-        order = np.argsort(np.concatenate([np.flatnonzero(stays), gone]))
-        located = examples.values, order[domains[rows]], left.basis.standardize(covariates[rows])
-        new = [statistics.domains[index] for index in gone]
-        found = score_scenarios(
-            refit, Examples(*located, np.ones(stays.sum()), noise[stays]), new, n_jobs
+        plain, best = (
+            MarginalFit.at_centre(replace(whole, statistics=left), n_jobs)
+            for whole, left in (
+                (fit.plain.system, reduced),
+                (system, with_clusters(reduced, fit.labels)),
+            )
         )
+        gone, domains = np.flatnonzero(fold.new_domains), position[examples.domains.codes]
+        places = np.arange(len(units))
+        places[gone] = len(units) + np.arange(len(gone))
+        found = score_scenarios(
+            replace(fit, plain=plain, best=best, partitions=certain),
+            Examples(
+                examples.values, places[domains], covariates[rows], np.ones(len(units)), noise
+            ),
+            [statistics.domains[index] for index in gone],
+            n_jobs,
+        )
+        counts = np.round(reduced.cell_counts * noise[:, None])
+        fair = counts.any(axis=0)[truth[rows]]  # A class with no example left cannot be judged.
         scenarios = Scenarios(found.scores[:, fair], found.chances[fair])
-        parts.append((scenarios, truth[rows][fair], counts.sum(axis=1)[domains[rows]][fair]))
+        parts.append((scenarios, truth[rows][fair], counts.sum(axis=1)[domains][fair]))
     return parts
-
-
-def _some_domains(statistics: CellStatistics, kept: Array) -> CellStatistics:
-    covariates = statistics.covariates
-    if covariates is not None:
-        cells = np.flatnonzero(np.repeat(kept, len(statistics.conditions)))
-        covariates = covariates.select(cells, slice(None))
-    return replace(
-        statistics,
-        domains=[statistics.domains[index] for index in np.flatnonzero(kept)],
-        counts=statistics.counts[kept],
-        means=statistics.means[kept],
-        squares=statistics.squares[kept],
-        covariates=covariates,
-    )
