@@ -70,7 +70,9 @@ def small_input():
     masks = [subject == label for label in range(6)]
     peer = seconds(lambda: [GaussianNB().fit(X[rows], y[rows]) for rows in masks], repeats=100)
     cold = seconds(lambda: subprocess.run([sys.executable, "-c", FIRST_FIT], check=True))
-    return [{"fit, ms": 1e3 * ours, "GaussianNB per subject, ms": 1e3 * peer, "import and fit, s": cold}]
+    return [
+        {"fit, ms": 1e3 * ours, "GaussianNB per subject, ms": 1e3 * peer, "import and fit, s": cold}
+    ]
 
 
 if __name__ == "__main__":
