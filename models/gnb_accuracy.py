@@ -21,8 +21,8 @@ RIVALS = {
     },
     "individual": "individual",
     "pooled": "pooled",
-    "logistic": make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000)),
 }
+LOGISTIC = {"logistic": make_pipeline(StandardScaler(), LogisticRegression(C=0.01))}
 
 
 def with_errors(table, name):
@@ -35,7 +35,13 @@ def pain_trials():
     kept = data["y"] != "mid"
     X, y, subject, run = (data[name][kept] for name in ("X", "y", "subject", "run"))
     curve = learning_curve(
-        HierarchicalGNB(), X, y, domains=subject, runs=run, n_trials=[0, 1, 4, 8], baselines=RIVALS
+        HierarchicalGNB(),
+        X,
+        y,
+        domains=subject,
+        runs=run,
+        n_trials=[0, 1, 4, 8],
+        baselines=RIVALS | LOGISTIC,
     )
     for name in ("accuracy", "log_loss", "gain"):
         wide = with_errors(curve.table, name).unstack(sort=False).add_prefix("n = ")

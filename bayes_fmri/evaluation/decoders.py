@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from inspect import isfunction
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -129,7 +130,11 @@ def _decoder(name: str, estimator: Any, X: Any, examples: Examples) -> Decoder:
         step = steps.pop(0)
         X = step.fit_transform(_for(step, X, examples, rows))
     if _is_matrix(X):
-        X = pd.DataFrame(np.ascontiguousarray(X), X.index, X.columns, copy=False)
+        values, parts = np.ascontiguousarray(X), [*steps, final]
+        unlabelled = _is_plain(parts[0]) and all(
+            _is_plain(p) or isinstance(p, Estimator) for p in parts
+        )
+        X = values if unlabelled else pd.DataFrame(values, X.index, X.columns, copy=False)
     elif isinstance(X, list) and np.ndim(X[0]) == 1:
         X = np.asarray(X)
     return Decoder(X.tocsr() if sparse.issparse(X) else X, steps, {name: final})
@@ -272,10 +277,19 @@ def _for(estimator: Any, X: Any, examples: Examples, rows: Array) -> Any:
 
 def _for_final(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
     """As ``_for``, but spare scikit-learn's plain estimators their slow check of each column."""
-    plain = type(final).__module__.startswith("sklearn.") and all(
-        value is None or np.isscalar(value) for value in final.get_params(deep=False).values()
+    return X.to_numpy() if _is_plain(final) and _is_matrix(X) else _for(final, X, examples, rows)
+
+
+def _is_plain(estimator: Any) -> bool:
+    """Whether it is scikit-learn's own, with no setting that could look at labels."""
+
+    def built_in(value: Any) -> bool:
+        return str(getattr(value, "__module__", "")).startswith("sklearn.")
+
+    return built_in(estimator) and all(
+        value is None or np.isscalar(value) or (isfunction(value) and built_in(value))
+        for value in estimator.get_params(deep=False).values()
     )
-    return X.to_numpy() if plain and _is_matrix(X) else _for(final, X, examples, rows)
 
 
 def _is_matrix(X: Any) -> bool:

@@ -97,8 +97,11 @@ def read_examples(
     if len(y) != n_rows:
         raise ValueError(f"X has {n_rows} rows and y has {len(y)}: the lengths differ.")
     classes, codes = encode(y, "values of y")
+    if y.dtype == object:  # NumPy's own types sort many times faster, in every fit.
+        classes = np.array(classes.tolist())
+        y = classes[codes]
     if is_classifier(estimator):
-        check_classification_targets(classes if y.dtype == object else y)
+        check_classification_targets(y)
     if len(classes) < 2:
         raise ValueError(
             f"y has only the value {classes.tolist()}, so there is nothing to predict."

@@ -9,11 +9,10 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.evaluation.decoders import MODEL, Prediction
 from bayes_fmri.evaluation.examples import Examples, require_columns
+from bayes_fmri.evaluation.metrics import Columns, score_each, score_without_each
 
 LOSSES = ("log_loss", "calibration_error", "rmse")
 
-_CALIBRATION_BINS = 10
-_JACKKNIFE_GROUPS = 100
 _SCORED = ("row", "truth", "predicted", "p_truth", "p_predicted", "score")
 
 
@@ -57,24 +56,22 @@ def summarize_methods(
     ``gain`` is by how much the model beats that method on ``metric``, with its paired error.
     """
     units = _jackknife_units(examples, predictions["row"].to_numpy())
-    n_units = units.max() + 1
-    samples = {}
-    for key, part in _grouped(predictions, ["method", *keys]):
-        columns = _columns(part)
-        left_out = units[columns["row"]]
-        # The first entry keeps every unit; with one unit there is nothing to leave out.
-        kept = [left_out != unit for unit in range(-1, n_units if n_units > 1 else 0)]
-        samples[key] = pd.DataFrame([_score(_subset(columns, keep), within) for keep in kept])
-
+    samples = {
+        key: _jackknife(_columns(part), units, within)
+        for key, part in predictions.reset_index(drop=True).groupby(
+            ["method", *keys], observed=True
+        )
+    }
     rows = []
     for (method, *rest), scores in samples.items():
         if method != MODEL and metric in scores:
             gain = samples[MODEL, *rest][metric] - scores[metric]
-            scores = scores.assign(gain=-gain if metric in LOSSES else gain)
-        errors = np.sqrt(n_units - 1) * scores.iloc[1:].std(ddof=0)
+            scores["gain"] = -gain if metric in LOSSES else gain
         row: dict[str, float] = {}
-        for name in scores:
-            row |= {name: scores[name].iloc[0], f"{name}_se": errors[name]}
+        for name, values in scores.items():
+            others = values[1:][~np.isnan(values[1:])]
+            error = np.sqrt((len(others) - 1) * others.var()) if len(others) > 1 else np.nan
+            row |= {name: values[0], f"{name}_se": error}
         rows.append(row)
     index = pd.MultiIndex.from_tuples(samples, names=["method", *keys])
     return pd.DataFrame(rows, index if keys else index.get_level_values(0))
@@ -86,17 +83,23 @@ def score_groups(predictions: pd.DataFrame, keys: Sequence[str], by: Sequence[st
     groups = pd.concat(
         [predictions[["method", *keys]].reset_index(drop=True), require_columns(labels, by)], axis=1
     )
-    columns = _columns(predictions)
     grouped = groups.groupby([*groups], observed=True, dropna=False)
-    codes = grouped.ngroup().to_numpy()
-    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    rows = [{"n": len(rows)} | _score(_subset(columns, rows)) for rows in members]
-    return pd.DataFrame(rows, grouped.size().index)
+    codes, methods = grouped.ngroup().to_numpy(), groups["method"].cat.codes.to_numpy()
+    columns, parts = _columns(predictions), []
+    for method in np.unique(methods):  # Apart, since one may lack scores that the others have.
+        own = codes[methods == method]
+        own -= own.min()
+        parts.append(
+            pd.DataFrame(score_each(_subset(columns, methods == method), own, own.max() + 1))
+        )
+    return pd.concat(parts).set_axis(grouped.size().index)
 
 
 def score(predictions: pd.DataFrame, within: Array | None = None) -> dict[str, float]:
     """Score one method's predictions, pooled or as the mean over the levels of ``within``."""
-    return _score(_columns(predictions), within)
+    columns = _columns(predictions)
+    as_one = np.zeros(columns["row"].max() + 1, int)
+    return {name: values[0] for name, values in _jackknife(columns, as_one, within).items()}
 
 
 def choose_metric(metric: str | None, predictions: pd.DataFrame) -> str:
@@ -107,11 +110,7 @@ def choose_metric(metric: str | None, predictions: pd.DataFrame) -> str:
     return metric or available[0]
 
 
-def _grouped(predictions: pd.DataFrame, keys: Sequence[str]) -> Any:
-    return predictions.reset_index(drop=True).groupby(list(keys), observed=True)
-
-
-def _columns(predictions: pd.DataFrame) -> Prediction:
+def _columns(predictions: pd.DataFrame) -> Columns:
     """Take the scored columns as arrays, classes as their codes."""
     columns = {name: predictions[name] for name in _SCORED if name in predictions}
     return {
@@ -120,7 +119,7 @@ def _columns(predictions: pd.DataFrame) -> Prediction:
     }
 
 
-def _subset(columns: Prediction, rows: Array) -> Prediction:
+def _subset(columns: Columns, rows: Array) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
 
 
@@ -129,63 +128,23 @@ def _jackknife_units(examples: Examples, tested: Array) -> Array:
     candidates = (examples.subjects, examples.runs, np.arange(len(examples.y)))
     units = next((c for c in candidates if c is not None and np.ptp(c[tested])), examples.subjects)
     present = np.unique(units[tested])
-    return np.asarray(
-        np.searchsorted(present, units).clip(max=len(present) - 1) % _JACKKNIFE_GROUPS
-    )
+    return np.searchsorted(present, units).clip(max=len(present) - 1)
 
 
-def _score(columns: Prediction, within: Array | None = None) -> dict[str, float]:
-    if within is not None:
-        levels = within[columns["row"]]
-        present, sizes = np.unique(levels, return_counts=True)
-        parts = [_score(_subset(columns, levels == level)) for level in present]
-        values = np.array([[*part.values()] for part in parts])
-        with np.errstate(invalid="ignore"):
-            means = sizes @ np.nan_to_num(values) / (sizes @ ~np.isnan(values))
-        return dict(zip(parts[0], means, strict=True))
-    if len(columns["row"]) == 0:
-        return {}
-    if columns["truth"].dtype.kind == "f":
-        return _regression_scores(columns["truth"], columns["predicted"])
-    return _classification_scores(columns)
-
-
-def _regression_scores(truth: Array, predicted: Array) -> dict[str, float]:
-    error = np.mean((truth - predicted) ** 2)
-    variance = truth.var() if np.ptp(truth) else np.nan
-    spread = predicted.std() if np.ptp(predicted) else np.nan
-    covariance = np.mean((truth - truth.mean()) * (predicted - predicted.mean()))
-    return {
-        "r2": 1 - error / variance,
-        "correlation": covariance / (np.sqrt(variance) * spread),
-        "rmse": np.sqrt(error),
-    }
-
-
-def _classification_scores(columns: Prediction) -> dict[str, float]:
-    truth = columns["truth"]
-    correct = truth == columns["predicted"]
-    counts = np.bincount(truth)
-    recalls = np.bincount(truth, correct)[counts > 0] / counts[counts > 0]
-    scores = {"accuracy": correct.mean(), "balanced_accuracy": recalls.mean()}
-    if "score" in columns:
-        scores["auc"] = _auc(columns["score"][truth == 0], columns["score"][truth == 1])
-    if "p_truth" in columns:
-        confidence = columns["p_predicted"]
-        bins = (np.nan_to_num(confidence) * _CALIBRATION_BINS).astype(int)
-        gaps = np.bincount(bins.clip(max=_CALIBRATION_BINS - 1), confidence - correct)
-        scores["log_loss"] = -np.log(np.maximum(columns["p_truth"], np.finfo(float).eps)).mean()
-        scores["calibration_error"] = np.abs(gaps).sum() / len(truth)
-    return scores
-
-
-def _auc(negatives: Array, positives: Array) -> float:
-    """The chance that a positive outscores a negative, ties counting half."""
-    if len(negatives) == 0 or len(positives) == 0 or np.isnan(positives[0]):
-        return np.nan
-    negatives, positives = np.sort(negatives), np.sort(positives)
-    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(beaten.mean() / (2 * len(negatives)))
+def _jackknife(columns: Columns, units: Array, within: Array | None) -> Columns:
+    """Score all rows, then all but each unit's; with ``within``, average its levels by size."""
+    rows = columns["row"]
+    levels = np.zeros_like(rows) if within is None else within[rows]
+    weighted: Columns = {}
+    for level in np.unique(levels):
+        part = _subset(columns, levels == level)
+        scores = score_without_each(part, units[part["row"]], units.max() + 1)
+        size = scores.pop("n")
+        for name, values in scores.items():
+            sums = size * np.array([np.nan_to_num(values), ~np.isnan(values)])
+            weighted[name] = weighted.get(name, 0) + sums
+    with np.errstate(invalid="ignore"):
+        return {name: total / weight for name, (total, weight) in weighted.items()}
 
 
 def with_errors(summary: pd.DataFrame) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -49,6 +50,22 @@ def test_scores_match_scikit_learn_on_a_pipeline(study):
     assert result.table.loc["model", [*expected]].to_dict() == pytest.approx(expected)
     assert result.per_subject["accuracy"].to_dict() == pytest.approx(per_subject.to_dict())
     assert "leaving out each run" in repr(result)
+
+
+def test_the_auc_and_its_error_match_a_brute_force_jackknife_with_ties(study):
+    result = cross_validate(KNeighborsClassifier(3), study.X.iloc[:, :4], study.y)
+    table = result.predictions.reset_index()
+    assert table["score"].nunique() == 4
+
+    def auc(rows):
+        return metrics.roc_auc_score(rows["truth"] == "house", rows["score"])
+
+    subjects = table["subject"].unique()
+    without = [auc(table[table["subject"] != name]) for name in subjects]
+    expected = [auc(table), np.sqrt(3) * np.std(without)]
+    assert result.table.loc["model", ["auc", "auc_se"]].tolist() == pytest.approx(expected)
+    own = [auc(table[table["subject"] == name]) for name in subjects]
+    assert result.per_subject["auc"].tolist() == pytest.approx(own)
 
 
 def test_regression_scores_and_paired_gain(study):
