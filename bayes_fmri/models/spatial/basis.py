@@ -85,10 +85,10 @@ class EigenBasis(Basis):
         self.counts = np.ones(len(scale))
 
     def power(self, maps: Array) -> Array:
-        return np.square(maps @ self.vectors).T
+        return np.asarray(np.square(maps @ self.vectors).T)
 
     def filter(self, maps: Array, gains: Spectrum) -> Array:
-        return np.dot((maps @ self.vectors) * gains(self.eigenvalues).T, self.vectors.T)
+        return np.asarray((maps @ self.vectors) * gains(self.eigenvalues).T @ self.vectors.T)
 
     def mix(self, maps: Array, gains: Spectrum) -> Array:
         modes = np.ascontiguousarray((maps @ self.vectors).transpose(2, 0, 1))
@@ -96,7 +96,7 @@ class EigenBasis(Basis):
         return np.tensordot(np.concatenate(parts), self.vectors, (0, 1))
 
     def diagonal(self, variance: Spectrum) -> Array:
-        return np.dot(self.vectors**2, variance(self.eigenvalues)).T
+        return np.asarray(self.vectors**2 @ variance(self.eigenvalues)).T
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
         return self.eigenvalues, self.vectors[features].T[:, None]
@@ -145,7 +145,7 @@ class ChebyshevBasis(Basis):
         colours = _colour(
             self.adjacency.indptr, self.adjacency.indices, rng.permutation(size), _COLOURS
         )
-        signs = rng.choice(np.float32([-1, 1]), size)
+        signs = rng.choice(np.array([-1, 1], np.float32), size)
         at_zero, at_level = variance(np.array([0.0, LEVEL]))
         total = np.outer(at_level - at_zero, self.level**2)
         series = self._expand(lambda at: np.sqrt(np.maximum(variance(at), 0)), signs)
@@ -212,7 +212,7 @@ class ParcelBasis(Basis):
         shares = np.diff(
             [self.level**2, self.members.power(2).sum(axis=0)], axis=0, prepend=0, append=1
         )
-        return np.dot(variance(self.eigenvalues).T, shares)
+        return np.asarray(variance(self.eigenvalues).T @ shares)
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
         level, members = self.level[features], self.members[:, features]
@@ -275,7 +275,7 @@ def smallest_kappa(structure: Graph | Parcels) -> float:
 def trace_probes(size: int) -> Array:
     """Fixed maps whose mean ``x' A x`` is the trace of A: exactly if small, else in expectation."""
     if size <= DENSE_LIMIT:
-        return np.sqrt(size) * np.eye(size)
+        return np.diag(np.full(size, np.sqrt(size)))
     count = 16 if size > 20_000 else 64
     return np.random.default_rng(0).choice([-1.0, 1.0], (count, size))
 

@@ -75,8 +75,7 @@ def class_marker(system: System, rows: Array) -> Array:
     """
     n_domains, n_conditions = system.statistics.cell_counts.shape
     steps = np.diff(rows[:, : n_domains * n_conditions].reshape(len(rows), n_domains, -1), axis=2)
-    steps = steps.reshape(len(rows), n_domains * (n_conditions - 1))
-    return np.dot(steps, steps.T)
+    return np.tensordot(steps, steps, ((1, 2), (1, 2)))
 
 
 def residual_variance(system: System, live: Array) -> tuple[Array, float]:
@@ -91,7 +90,7 @@ def residual_variance(system: System, live: Array) -> tuple[Array, float]:
             equations.covariate_products[:, -1, live],
         )
         slopes, _, rank, _ = np.linalg.lstsq(scatter, cross, rcond=1e-9)
-        squares, freedom = squares - np.vecdot(slopes, cross, axis=0), freedom - rank
+        squares, freedom = squares - (slopes * cross).sum(axis=0), freedom - rank
     if system.statistics.n_weighted or freedom < 1 or not squares.max() > 0:
         return np.zeros(len(live)), 0.0
     return squares / freedom, float(freedom)

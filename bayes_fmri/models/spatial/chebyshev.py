@@ -49,7 +49,7 @@ class Recurrence(NamedTuple):
 
 def nodes(count: int, bound: float) -> Array:
     """Chebyshev points of ``[0, bound]``, from the largest down."""
-    return bound * np.cos(np.pi * (np.arange(count) + 0.5) / (2 * count)) ** 2
+    return np.asarray(bound * np.cos(np.pi * (np.arange(count) + 0.5) / (2 * count)) ** 2)
 
 
 def expand(function: Callable[[Array], Array], bound: float, tolerance: float) -> Array:

@@ -78,7 +78,7 @@ class Evidence:
                 )
             ]
         )
-        return np.einsum("pk,pks->ks", slope, jacobian).ravel() / 2, np.vstack(information) / 2
+        return np.einsum("pk,pks->ks", slope, jacobian).ravel() / 2, np.concatenate(information) / 2
 
 
 @dataclass(frozen=True, eq=False)

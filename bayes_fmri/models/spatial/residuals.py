@@ -105,8 +105,9 @@ def bands(eigenvalues: Array, bound: float, count: int) -> Array:
 def _same(first: Graph | Parcels, second: Graph | Parcels) -> bool:
     if isinstance(first, Graph) and isinstance(second, Graph):
         return not (first.adjacency != second.adjacency).nnz
-    both_parcels = isinstance(first, Parcels) and isinstance(second, Parcels)
-    return both_parcels and np.array_equal(first.codes, second.codes)
+    if isinstance(first, Parcels) and isinstance(second, Parcels):
+        return np.array_equal(first.codes, second.codes)
+    return False
 
 
 def _band_squares(structure: Graph | Parcels, maps: Array) -> Array:

@@ -151,18 +151,18 @@ class FieldPosterior:
     ) -> Array:
         """Independent draws (n_draws, n_sums, n_picked), joint across sums and features."""
         shape = (n_draws, len(weights), len(features))
-        require_memory(16 * np.prod(shape), "The draws", "Ask for fewer draws or features.")
+        require_memory(16 * float(np.prod(shape)), "The draws", "Ask for fewer draws or features.")
         draws = np.empty(shape)
         if not len(features):
             return draws
         if len(features) <= _FEW_FEATURES:
             points, vectors = self.basis.restrict(features)
-            roots = np.hstack(square_root(self.covariance(weights, points)))
-            size = (len(points), len(weights), vectors.shape[1])
+            roots = np.concatenate(square_root(self.covariance(weights, points)), axis=1)
+            size: tuple[int, ...] = (len(points), len(weights), vectors.shape[1])
             for part in track(
                 blocks(n_draws, _CHUNK // (roots.shape[1] * len(features))), "Drawing"
             ):
-                white = rng.standard_normal((part.stop - part.start, *size))
+                white: Array = rng.standard_normal((part.stop - part.start, *size))
                 draws[part] = roots @ (white @ vectors).reshape(len(white), -1, len(features))
         else:
             size = (len(weights), len(self.scale))

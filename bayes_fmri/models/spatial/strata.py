@@ -48,7 +48,7 @@ class Strata:
     @cached_property
     def leverage(self) -> Array:
         """What each term's variance adds to each rotated map's; shape (n_cells, n_terms)."""
-        return np.dot(self.loadings**2, self.membership)
+        return np.asarray(self.loadings**2 @ self.membership)
 
     @cached_property
     def independent(self) -> Array:
