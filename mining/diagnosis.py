@@ -13,10 +13,10 @@ from benchmarks.harness import report
 
 SETTINGS = {"window": "60s", "step": 4, "threshold": 0.5}
 FEATURES = {
-    "static correlation": "static",
-    "pair support": "pairs",
-    "1,000 learnt groups": "groups",
-    "LAMINA occupancy": "occupancy",
+    "static correlation": {"features": "static"},
+    "pair support": {"features": "pairs"},
+    "1,000 learnt groups": {"features": "groups", "n_groups": 1000},
+    "LAMINA occupancy at 0.7": {"features": "occupancy", "threshold": 0.7},
 }
 
 
@@ -24,8 +24,8 @@ def logistic(train, y, test):
     """Ridge logistic regression, solved exactly in the span of the training rows."""
     centre = train.to_numpy().mean(axis=0)
     train, test = train.to_numpy() - centre, test.to_numpy() - centre
-    values, vectors = np.linalg.eigh(train @ train.T)
-    kept = values > 1e-10 * values.max()
+    values, vectors = np.linalg.eigh((train @ train.T).astype(np.float64))
+    kept = values > 1e-6 * values.max()
     roots, vectors = np.sqrt(values[kept]), vectors[:, kept]
     model = LogisticRegression(max_iter=1000).fit(vectors * roots, y)
     return model.predict_proba(test @ train.T @ vectors / roots)[:, 1]
@@ -42,12 +42,14 @@ MODELS = {
 }
 
 
-def held_out(scans, y, folds, features):
-    """Each model's probability for each scan, with the features learnt inside the fold."""
+def held_out(scans, y, folds, options):
+    """Each model's probability for each scan. Whatever is learnt is learnt inside the fold."""
     predicted = pd.DataFrame(0.0, index=range(len(y)), columns=list(MODELS))
+    transformer, table = TransientFeatures(**SETTINGS | options), None
     for train, test in folds:
-        transformer = TransientFeatures(**SETTINGS, features=features, n_groups=1000)
-        known, unseen = transformer.fit_transform(scans[train]), transformer.transform(scans[test])
+        if table is None or not transformer.row_wise:
+            table = transformer.fit(scans[train]).transform(scans).astype(np.float32)
+        known, unseen = table.iloc[train], table.iloc[test]
         for name, model in MODELS.items():
             predicted.loc[test, name] = model(known, y[train], unseen)
     return predicted

@@ -32,6 +32,7 @@ def mine_groups(
     null: str | bool | None = None,
     n_surrogates: int = 199,
     random_state: Seed = None,
+    progress: bool = True,
     max_groups: int = MAX_GROUPS,
     n_jobs: int | None = None,
 ) -> pd.DataFrame:
@@ -76,6 +77,8 @@ def mine_groups(
     n_surrogates : int
         Draws from the null. The least p-value is ``1 / (n_surrogates + 1)``.
     random_state : int or Generator, optional
+    progress : bool
+        Show a bar during a long test.
     max_groups : int
         Raise ``TooManyGroupsError`` on finding more groups than this.
     n_jobs : int, optional
@@ -101,7 +104,7 @@ def mine_groups(
         max_groups=max_groups,
     )
     rule = SupportRule(window, step, threshold, max_global_corr, measure, n_jobs)
-    test = Null.named(null, n_surrogates, random_state, rule) if null else None
+    test = Null.named(null, n_surrogates, random_state, rule, progress) if null else None
     counter = rule.checked_counter(scans)
     found = find_groups(counter, query)
     columns = {

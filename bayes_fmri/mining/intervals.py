@@ -36,7 +36,7 @@ from bayes_fmri.mining.windows import (
 )
 
 SUMMARIES = ("occupancy", "count", "mean_duration", "longest_duration")
-_BYTES_PER_ROW = 80
+_BYTES_PER_ROW = 64
 _FEWER_ROWS = "Choose pairs, or pass fewer scans at a time"
 
 
@@ -211,16 +211,13 @@ def _interval_columns(finder: IntervalFinder) -> dict[str, Array]:
         if len(intervals) > 100_000 or len(counts) % 64 == 0:
             what = f"The {sum(counts):,} intervals found so far"
             require_memory(_BYTES_PER_ROW * sum(counts), what, f"{_FEWER_ROWS}; or use summary.")
-        return intervals
+        return intervals.copy()  # Drops the kernel's spare room.
 
     found = finder.windowed.map_tiles(find)
-    first, second, start, stop = np.concatenate([part for scan in found for part in scan]).T
-    return {
-        "scan": np.repeat(np.arange(len(found)), [sum(map(len, scan)) for scan in found]),
-        "region_a": first,
-        "region_b": second,
-        "start": start.astype(np.int64),
-        "stop": stop.astype(np.int64),
+    types = {"region_a": np.int32, "region_b": np.int32, "start": np.int64, "stop": np.int64}
+    return {"scan": np.repeat(np.arange(len(found)), [sum(map(len, scan)) for scan in found])} | {
+        name: np.concatenate([part[:, column] for scan in found for part in scan], dtype=dtype)
+        for column, (name, dtype) in enumerate(types.items())
     }
 
 

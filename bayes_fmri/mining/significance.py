@@ -42,16 +42,21 @@ class Null:
     name: str
     seeds: Array
     rule: SupportRule
+    progress: bool
 
     @classmethod
-    def named(cls, null: str | bool, draws: int, random_state: Seed, rule: SupportRule) -> "Null":
+    def named(
+        cls, null: str | bool, draws: int, random_state: Seed, rule: SupportRule, progress: bool
+    ) -> "Null":
         """Check the arguments of a test."""
         name = NULLS[0] if null is True else str(null)
         check_choice("null", name, NULLS)
         check_count("n_surrogates", draws, 2)
         if name == "shuffled_windows" and (rule.measure == "time" or np.size(rule.threshold) > 1):
             raise ValueError("null='shuffled_windows' needs one threshold and measure='windows'.")
-        return cls(name, np.random.default_rng(random_state).integers(2**63, size=draws), rule)
+        return cls(
+            name, np.random.default_rng(random_state).integers(2**63, size=draws), rule, progress
+        )
 
     def columns(self, counter: SupportCounter, query: Query, found: Found) -> dict[str, Array]:
         """``expected`` and ``p_<name>`` for the groups found."""
@@ -151,7 +156,9 @@ class _SurrogateTest:
 
     def _map(self, function: Callable[[int], Array], description: str) -> list[Array]:
         seeds, n_jobs = self.null.seeds.tolist(), self.null.rule.n_jobs
-        parts = track(blocks(len(seeds), 4 * thread_count(n_jobs)), description)
+        parts = track(
+            blocks(len(seeds), 4 * thread_count(n_jobs)), description, show=self.null.progress
+        )
         return [result for part in parts for result in map_threads(function, seeds[part], n_jobs)]
 
     def _units(self, scans: Scans, family: Array) -> Array:
