@@ -16,7 +16,7 @@ from bayes_fmri._runtime.kernels import REORDER, kernel
 from bayes_fmri.models.hierarchy.design import Pattern
 
 # Features solved side by side: enough to fill the vector units, few enough to stay in cache.
-LANES = 64
+LANES = 128
 
 
 class Equations(NamedTuple):

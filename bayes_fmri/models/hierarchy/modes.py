@@ -178,7 +178,7 @@ class Solution(NamedTuple):
 def solve(
     pattern: Pattern, equations: Equations, search: Search, out: Solution, start: int, stop: int
 ) -> int:
-    """Fill ``out`` for a range of features. Returns how many searches did not converge.
+    """Fill ``out`` for a span of features. Returns how many searches did not converge.
 
     A search of no steps keeps the ratios that ``out`` holds.
     """

@@ -9,7 +9,6 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
-    LANES,
     Equations,
     assemble,
     factorize,
@@ -18,7 +17,7 @@ from bayes_fmri.models.hierarchy.elimination import (
 )
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
-from bayes_fmri.models.hierarchy.quadrature import Quadrature, map_with_progress
+from bayes_fmri.models.hierarchy.quadrature import BLOCK, Quadrature, map_with_progress
 from bayes_fmri.models.hierarchy.system import System
 
 
@@ -52,10 +51,10 @@ class SystemPosterior:
         size, n_features = len(self.system.prior.location), self.system.statistics.n_features
         quadrature = Quadrature(self.system, 2048 if size <= 2 else 8192)
         log_ratios, sigma = np.empty((n_draws, size, n_features)), np.empty((n_draws, n_features))
-        streams = rng.spawn(-(-n_features // LANES))
+        streams = rng.spawn(-(-n_features // BLOCK))
 
         def draw_variances(block: slice) -> None:
-            stream = streams[block.start // LANES]
+            stream = streams[block.start // BLOCK]
             nodes = quadrature.nodes(np.arange(block.start, block.stop), np.empty(0))
             lanes = np.arange(len(nodes.df))
             repeats = stream.multinomial(n_draws, nodes.weights.T)
@@ -84,12 +83,12 @@ class SystemPosterior:
         sigma = sigma * system.prior.varying
         theta = np.empty((n_draws, len(design.levels), n_features))
         fixed = np.empty((n_draws, design.n_fixed, n_features))
-        streams = rng.spawn(-(-n_features // LANES))
+        streams = rng.spawn(-(-n_features // BLOCK))
 
         def draw_means(block: slice) -> None:
             variances = log_ratios[..., block].copy(), sigma[:, block].copy()
             features = np.arange(block.start, block.stop)
-            _draw_means(*inputs, features, variances, streams[block.start // LANES], (theta, fixed))
+            _draw_means(*inputs, features, variances, streams[block.start // BLOCK], (theta, fixed))
 
         map_with_progress(draw_means, n_features, self.n_jobs, "Drawing means")
         draws = {

@@ -139,7 +139,9 @@ class Prior:
 
     def search(self, most_steps: int = 500) -> Search:
         """The search for each feature's modal ratios."""
-        tolerance = 1e-13 if self.flat_power else 1e-3
+        # A whole brain settles for a few hundredths of a posterior SD, which saves a pass.
+        loose = min(1e-6 * int(self.varying.sum()) + 1e-9, 0.02)
+        tolerance = 1e-13 if self.flat_power else loose
         return Search(self.location, self.spread**-2, 0.0, tolerance, most_steps, False)
 
     def learn(self, pattern: Pattern, equations: Equations) -> "Prior":

@@ -20,7 +20,6 @@ from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads, th
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
-    LANES,
     Equations,
     assemble,
     factorize,
@@ -34,6 +33,8 @@ from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.units import evenly
 
 _PROPOSAL_DF = 4
+# Features integrated together: few enough that a small job still spreads over the cores.
+BLOCK = 64
 
 
 class Nodes(NamedTuple):
@@ -140,7 +141,7 @@ def map_with_progress(
     function: Callable[[slice], None], n_features: int, n_jobs: int | None, description: str
 ) -> None:
     """Call ``function`` on each block of features, on threads, with a bar if it takes long."""
-    spans = blocks(n_features, LANES)
+    spans = blocks(n_features, BLOCK)
     for group in track(blocks(len(spans), 16 * thread_count(n_jobs)), description):
         map_threads(function, spans[group], n_jobs)
 

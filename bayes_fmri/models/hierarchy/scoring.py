@@ -63,6 +63,46 @@ def student_scores(sums: Array) -> Array:
     return np.asarray(scores - scores.max(axis=2, keepdims=True))
 
 
+class _Weights(NamedTuple):
+    """One domain's part of a predictive, for a block of features."""
+
+    precision: Array  # (n_conditions, width)
+    log_det: Array  # (n_conditions,)
+    centre: Array  # (n_conditions, width) the population's means plus the domain's offset
+    common: Array  # (width,) the classes' average precision
+
+
+@kernel(fastmath=REORDER)
+def _weigh(
+    predictive: Predictive, population: Array, domain: int, extra: float, start: int, out: _Weights
+) -> None:
+    precision, log_det, centre, common = out
+    n_conditions, width = precision.shape
+    noise, offset, factors = predictive.noise[start:], np.zeros(width), np.empty(width)
+    for f in range(width):
+        common[f] = 0.0
+    for c in range(n_conditions):
+        spread, mean = predictive.spread[domain, c, start:], predictive.mean[domain, c, start:]
+        shared = population[c, start:] if len(population) else mean
+        for f in range(width):
+            precision[c, f] = 1.0 / (noise[f] * (spread[f] + extra)) if noise[f] > 0 else 0.0
+        for f in range(width):
+            common[f] += precision[c, f] / n_conditions
+            factors[f] = spread[f] + extra if precision[c, f] > 0 else 1.0
+        for f in range(width):
+            centre[c, f] = shared[f]
+            offset[f] += (mean[f] - shared[f]) / n_conditions
+        product, log_det[c] = 1.0, 0.0
+        for f in range(width):
+            product *= factors[f]
+            if not 1e-150 < product < 1e150:  # One logarithm serves many features.
+                product, log_det[c] = 1.0, log_det[c] + np.log(product)
+        log_det[c] += np.log(product)
+    for c in range(n_conditions):
+        for f in range(width):
+            centre[c, f] += offset[f]
+
+
 @kernel(fastmath=REORDER)
 def _distances(
     examples: Examples,
@@ -75,46 +115,40 @@ def _distances(
 ) -> Array:
     order, starts = groups
     n_conditions, width = predictive.mean.shape[1], stop - start
-    noise = predictive.noise[start:stop]
     sums = np.zeros((4, len(examples.values), n_conditions))
-    precision, log_spread = np.empty((n_conditions, width)), np.empty((n_conditions, width))
-    common, offset = np.empty(width), np.empty(width)
-    log_det, example, shifted = np.empty(n_conditions), np.empty(width), np.empty(width)
+    precision, centre = np.empty((n_conditions, width)), np.empty((n_conditions, width))
+    log_det, common, example = np.empty(n_conditions), np.empty(width), np.empty(width)
+    log_spread = np.empty((n_conditions, width))
     for domain in range(len(starts) - 1):
         if starts[domain] == starts[domain + 1]:
             continue
         extra, rescale = examples.noise[domain] - 1.0, 1.0 / examples.units[domain]
+        _weigh(
+            predictive,
+            population,
+            domain,
+            extra,
+            start,
+            _Weights(precision, log_det, centre, common),
+        )
+        have_logs, n_used = False, 0
         for f in range(width):
-            common[f], offset[f] = 0.0, 0.0
-        for c in range(n_conditions):
-            spread, mean = predictive.spread[domain, c, start:], predictive.mean[domain, c, start:]
-            for f in range(width):
-                precision[c, f] = 1.0 / (noise[f] * (spread[f] + extra)) if noise[f] > 0 else 0.0
-                common[f] += precision[c, f] / n_conditions
-            if len(population):
-                centre = population[c, start:]
-                for f in range(width):
-                    offset[f] += (mean[f] - centre[f]) / n_conditions
-            log_det[c] = 0.0
-            for run in range(0, width, 8):  # One logarithm serves eight features.
-                product = 1.0
-                for f in range(run, min(run + 8, width)):
-                    product *= spread[f] + extra if precision[c, f] > 0 else 1.0
-                log_det[c] += np.log(product)
-        have_logs = False
+            n_used += common[f] > 0
         for row in order[starts[domain] : starts[domain + 1]]:
-            source, n_missing, n_used = examples.values[row, first:], 0, 0
+            source, probe, n_lost = examples.values[row, first:], 0.0, 0
             for f in range(width):
-                example[f] = source[f] * rescale
-                n_missing += np.isnan(source[f])
-                n_used += (common[f] > 0) & (not np.isnan(source[f]))
+                value = source[f] * rescale
+                example[f] = value
+                probe += value
             for p in range(examples.covariates.shape[1]):
                 slopes, covariate = predictive.slopes[p, start:], examples.covariates[row, p]
                 for f in range(width):
                     example[f] -= covariate * slopes[f]
-            for f in range(width):
-                shifted[f] = example[f] - offset[f]
-            if n_missing and not have_logs:
+            missing = np.isnan(probe)
+            if missing:
+                for f in range(width):
+                    n_lost += (common[f] > 0) & np.isnan(example[f])
+            if missing and not have_logs:
                 have_logs = True
                 for c in range(n_conditions):
                     for f in range(width):
@@ -122,18 +156,17 @@ def _distances(
                         log_spread[c, f] = np.log(own) if precision[c, f] > 0 else 0.0
             for c in range(n_conditions):
                 mean = predictive.mean[domain, c, start:]
-                centre = population[c, start:] if len(population) else mean
                 own, shared, logs = 0.0, 0.0, log_det[c]
-                if n_missing:
+                if missing:
                     for f in range(width):
                         absent = np.isnan(example[f])
                         own += 0.0 if absent else (example[f] - mean[f]) ** 2 * precision[c, f]
-                        shared += 0.0 if absent else (shifted[f] - centre[f]) ** 2 * common[f]
+                        shared += 0.0 if absent else (example[f] - centre[c, f]) ** 2 * common[f]
                         logs -= log_spread[c, f] if absent else 0.0
                 else:
                     for f in range(width):
                         own += (example[f] - mean[f]) ** 2 * precision[c, f]
-                        shared += (shifted[f] - centre[f]) ** 2 * common[f]
+                        shared += (example[f] - centre[c, f]) ** 2 * common[f]
                 sums[0, row, c], sums[1, row, c] = own, shared
-                sums[2, row, c], sums[3, row, c] = logs, n_used
+                sums[2, row, c], sums[3, row, c] = logs, n_used - n_lost
     return sums
