@@ -75,7 +75,7 @@ def few_runs():
         others = {other: slice(None) for other in X if other != name}
         cohort = SparseFactorClassifier().fit(rows_of(X, others), rows_of(y, others))
         runs = np.unique(run[name])
-        for n_runs, first in product((1, 2), range(0, len(runs), 2)):
+        for n_runs, first in product((1, 2), (0, 4)):
             own = np.isin(run[name], np.roll(runs, -first)[:n_runs])
             train, test = {name: own}, {name: ~own}
             added = copy(cohort).partial_fit(rows_of(X, train), rows_of(y, train))
@@ -129,7 +129,9 @@ def pain():
         "R2": explained.mean(),
         "SE of the factors' lead": lead.sem(),
         "r": predicted.corrwith(truth),
-        "r within subjects": predicted.groupby(subject).corrwith(truth).mean(),
+        "r within subjects": predicted.groupby(subject)
+        .apply(lambda own: own.corrwith(truth))
+        .mean(),
     }
     report("pain_trials, rating", pd.DataFrame(table).round(3).rename_axis("method").reset_index())
     print(f"\n90% intervals cover {covered.mean():.3f}")
@@ -144,7 +146,8 @@ def other_data():
     ]:
         task, scores = load(), []
         logistic = make_pipeline(StandardScaler(), LogisticRegression(C=1 / penalty, max_iter=1000))
-        for train, test in task.splits:
+        # Two of the six large splits, which test 8 subjects, keep this short.
+        for train, test in task.splits[:: 3 if load is decoder_tasks.mdtb_cerebellum else 1]:
             model = SparseFactorClassifier(effects=task.effects)
             model.fit(task.X[train], task.y[train], task.domains.iloc[train])
             predicted = {

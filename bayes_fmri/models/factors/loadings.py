@@ -85,7 +85,7 @@ class Loadings:
     active: Array
     prior: Prior
 
-    @cached_property
+    @property
     def weighted(self) -> Array:
         """Loadings times noise precision: the filters that read the factors off a row."""
         return np.asarray(self.mean * self.precision.astype(self.mean.dtype))
@@ -150,7 +150,7 @@ def initial_loadings(block: Block, mean: Array) -> Loadings:
         noise_rate=shape * relative / np.mean(relative / noise),
     )
     mean = np.ascontiguousarray(mean, block.data.dtype)
-    zeros = np.zeros_like(mean)
+    zeros = np.broadcast_to(mean.dtype.type(0), mean.shape)
     return Loadings(
         mean, zeros, zeros, 1 / noise, np.zeros(n_factors), np.ones(n_factors, bool), prior
     )

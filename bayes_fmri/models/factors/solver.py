@@ -89,6 +89,7 @@ class Ascent:
             tried = kinds if settled else trying
             trying = [move for move in tried if self.try_move(move)]
             if settled and not trying:
+                self.converged = True
                 return
             self.climb(2 if trying else _STRETCH)
         self.converged = False
@@ -97,23 +98,27 @@ class Ascent:
         """Try a move's proposals until one helps; return whether one did."""
         if len(self.history) >= self.settings.max_iter:
             return False
-        return any(map(self._attempt, move(self.problem, self.state)))
+        before, size = self.state.objective, self.state.switches.size
+        found = next(filter(None, map(self._trial, move(self.problem, self.state))), None)
+        if found is None:
+            return False
+        self._accept(found)
+        del found
+        self.climb(1)
+        gain = self.state.objective - before
+        return self.state.switches.size != size or gain > 3 * self.least_gain
 
-    def _attempt(self, state: State) -> bool:
-        """Take a few steps from a proposal, and keep it if it overtakes the current state."""
+    def _trial(self, state: State) -> State | None:
+        """Take a few steps from a proposal, and return it if it overtakes the current state."""
         for remaining in range(_TRIAL_STEPS - 1, -1, -1):
             before = state.objective
             state = ascend(self.problem, state, self.settings.n_jobs, rounds=4)
-            gain = state.objective - self.state.objective
-            if gain > 0:
-                resized = state.switches.size != self.state.switches.size
-                self._accept(state)
-                self.climb(1)
-                gain += self.state.objective - state.objective
-                return resized or gain > 3 * self.least_gain
-            if remaining < _TRIAL_STEPS - 1 and remaining * (state.objective - before) < -gain:
+            lag = self.state.objective - state.objective
+            if lag < 0:
+                return state
+            if remaining < _TRIAL_STEPS - 1 and remaining * (state.objective - before) < lag:
                 break
-        return False
+        return None
 
     def _accept(self, state: State) -> None:
         self.state = state
@@ -121,13 +126,16 @@ class Ascent:
 
 
 def scout(problem: Problem, settings: Settings, link: Link | None = None) -> list[State]:
-    """Return the starts, the first of them a few steps on: it shows the target's total effect.
+    """Return the starts after two steps, less the components that were noise.
 
-    Pass the ``link`` of an earlier fit if some of its factors are given.
+    The first shows the target's total effect. Pass the ``link`` of an earlier fit if some of its
+    factors are given.
     """
     starts = starting_states(problem, settings.max_factors, link, settings.n_jobs)
-    for _ in range(2):
-        starts[0] = ascend(problem, starts[0], settings.n_jobs, rounds=8)
+    for s in range(len(starts)):
+        for _ in range(2):
+            starts[s] = ascend(problem, starts[s], settings.n_jobs, rounds=8)
+        starts[s] = next(moves.drop_unsupported(problem, starts[s]), starts[s])
     return starts
 
 
@@ -145,9 +153,7 @@ def solve(
     runs: list[Ascent] = []
     while starts:
         run = Ascent(problem, starts.pop(0), settings)
-        run.climb(2 * len(runs))
-        for move in (moves.drop_unsupported, moves.shear):
-            run.try_move(move)
+        run.try_move(moves.shear)
         run.climb(1)
         runs.append(run)
     lead = sum(own_prior_cost(block.data.shape[1]) for block in problem.blocks)

@@ -53,7 +53,6 @@ def starting_states(
     def sketch(b: int) -> _Sketch:
         block = problem.blocks[b]
         given = np.nan_to_num(problem.known[block.units])
-        given[:, : problem.n_targets] += problem.deviations[b]
         return _sketch(block, block.centred(given), max_factors)
 
     sketches = map_threads(sketch, range(len(problem.blocks)), n_jobs)
@@ -94,7 +93,7 @@ def _start(
         most = min(max_factors, max(block.dof - problem.n_given, 0) * 2 // 3)
         parts.append(_components(block, sketch, given @ solution, most))
     free, n_clear = _combine(problem, parts, max_factors)
-    free[:n_clear] = _varimax(free[:n_clear]) @ free[:n_clear]
+    free[:n_clear] = _varimax(free[:n_clear]).astype(free.dtype) @ free[:n_clear]
     edges = np.cumsum([block.data.shape[1] for block in problem.blocks])[:-1]
     loadings = [
         initial_loadings(block, np.vstack([effect, own]))
@@ -150,6 +149,7 @@ def _combine(problem: Problem, parts: list[_Components], max_factors: int) -> tu
     mixing = (vectors * np.sqrt(np.abs(values)))[:, values > 0.4]
     overlap = linalg.block_diag(*(part.loadings @ part.loadings.T for part in parts))
     mixing = mixing @ np.linalg.eigh(mixing.T @ overlap @ mixing)[1][:, ::-1][:, :max_factors]
+    mixing = mixing.astype(np.result_type(*(part.loadings for part in parts)))
     free = [mixing[edges[b] : edges[b + 1]].T @ part.loadings for b, part in enumerate(parts)]
     return np.hstack(free), mixing.shape[1]
 
