@@ -180,3 +180,10 @@ def test_designs_that_cannot_be_fitted_name_the_cause():
         HierarchicalGNB().fit(X, y, {"study": subject // 4, "subject": subject % 4})
     patients = HierarchicalGNB().fit(X, subject < 4, subject)  # One class per person is fine.
     assert np.isfinite(patients.mu_).all()
+
+
+def test_many_class_means_do_not_bias_the_noise():
+    rng = np.random.default_rng(0)
+    y = np.arange(60) % 20
+    model = HierarchicalGNB().fit(rng.normal(size=(60, 400)) + y[:, None], y)
+    assert_allclose((model.sigma_**2).mean(), 1.0, atol=0.03)

@@ -71,7 +71,8 @@ class HierarchicalModel(FittedHierarchy):
         # Parcels that were learnt from the first batch serve the later ones.
         earlier = self.statistics_.bands if self.__sklearn_is_fitted__() else None
         structure = self.spatial if earlier is None else earlier.structure
-        bands = NoiseBands.measure(structure, batch.values, batch.cells, statistics.flat()[1])
+        means = statistics.flat()[1]
+        bands = NoiseBands.measure(structure, batch.values, batch.cells, means, self.n_jobs)
         return replace(statistics, bands=bands)
 
     def _blank(self) -> Self:
@@ -149,7 +150,7 @@ class HierarchicalModel(FittedHierarchy):
             return fit
         from bayes_fmri.models.spatial.fit import SpatialFit
 
-        return SpatialFit.build(fit)
+        return SpatialFit.build(fit, self.n_jobs)
 
     def _check_settings(self, statistics: CellStatistics) -> None:
         choices = {

@@ -58,6 +58,9 @@ class Prior:
         0 for a proper prior, 1 if flat in tau and 2 if flat in tau squared.
     centre, fixed_precision, noise_df, noise_squares : ndarray of shape (n_features,)
         As in ``Equations``.
+    used_df : ndarray of shape (n_features,)
+        Degrees of freedom that the fixed effects use up, because their prior is vague whatever
+        the noise. This is REML's correction.
     noise_guess : ndarray of shape (n_features,)
         A rough noise variance, which sets the scale that samplers work on.
     varying : ndarray of shape (n_features,)
@@ -71,6 +74,7 @@ class Prior:
     fixed_precision: Array
     noise_df: Array
     noise_squares: Array
+    used_df: Array
     noise_guess: Array
     varying: Array
 
@@ -86,7 +90,7 @@ class Prior:
         n_components, n_fixed = shape
         ones = np.ones(len(pooled.mean))
         varying = pooled.total_squares > 0
-        total = np.where(varying, pooled.total_squares / np.maximum(pooled.count, 1e-300), 1.0)
+        total = np.where(varying, pooled.total_squares / np.maximum(pooled.count - 1, 1), 1.0)
         if known_noise is None:
             # The within-cell variance, drawn towards the total by one degree of freedom.
             df = np.where(pooled.within_squares > 0, pooled.count - pooled.n_cells, 0.0)
@@ -104,6 +108,7 @@ class Prior:
             fixed_precision=guess / (_MEAN_VAGUENESS * total),
             noise_df=ones,
             noise_squares=guess,
+            used_df=np.minimum(pooled.count, n_fixed) * varying,
             noise_guess=guess,
             varying=varying,
         )
@@ -116,16 +121,16 @@ class Prior:
                 fixed_precision=ones / kind.mean_ratio,
                 noise_df=kind.noise_df * ones,
                 noise_squares=kind.noise_df * kind.noise_scale**2 * ones,
+                used_df=0 * ones,
                 varying=pooled.count > 0,
             )
         elif kind == "flat":
-            # Each flat fixed effect uses up a degree of freedom, which makes the mode REML's.
             prior = replace(
                 prior,
                 spread=np.full(n_components, np.inf),
                 flat_power=1.0,
                 fixed_precision=_FLAT_PRECISION * ones,
-                noise_df=np.where(varying, -n_fixed, 10.0),
+                noise_df=np.where(varying, 0.0, 10.0),
                 noise_squares=np.where(varying, 0.0, 10.0),
             )
         if known_noise is not None:
@@ -134,8 +139,9 @@ class Prior:
 
     def select(self, features: slice | Array) -> "Prior":
         """The prior of some features."""
-        names = "centre", "fixed_precision", "noise_df", "noise_squares", "noise_guess", "varying"
-        return replace(self, **{name: getattr(self, name)[features] for name in names})
+        shared = ("location", "spread", "flat_power")
+        own = {name: value[features] for name, value in vars(self).items() if name not in shared}
+        return replace(self, **own)
 
     def search(self, most_steps: int = 500) -> Search:
         """The search for each feature's modal ratios."""

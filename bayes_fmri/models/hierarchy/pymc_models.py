@@ -23,9 +23,7 @@ def marginal_model(system: System, axes: Axes, dims: dict[str, Dims]) -> Any:
         log_ratios, log_noise = _variances(system, axes, dims)
         log_det, residual = _eliminate(system, log_ratios)
         # Scaled as the samplers see it: the noise relative to its guess.
-        count = equations.counts.sum(axis=0)
-        if system.prior.flat_power:
-            count = count - system.design.n_fixed * system.prior.varying
+        count = equations.counts.sum(axis=0) - system.prior.used_df
         pm.Potential(
             "evidence", -0.5 * (log_det + count * log_noise + residual / pt.exp(log_noise)).sum()
         )
@@ -50,7 +48,8 @@ def explicit_model(
         if prior.flat_power:
             standard = pm.Flat("fixed_standardized", shape=shape)
         else:
-            sd = pt.exp(log_noise / 2) / np.sqrt(prior.fixed_precision)
+            # Only a FixedPrior ties the means' prior to the noise.
+            sd = pt.exp(log_noise * (prior.used_df == 0) / 2) / np.sqrt(prior.fixed_precision)
             standard = pm.Normal("fixed_standardized", 0.0, sd, shape=shape)
         mu = prior.centre + scale * standard[: design.n_conditions]
         slopes = scale * standard[design.n_conditions :]

@@ -57,7 +57,7 @@ class Quadrature:
         size = len(prior.location)
         # Flat in tau is, in the log ratio x, exp(x / 2) and one more power of sigma.
         lost = prior.flat_power * size * prior.varying
-        self.equations = system.equations._replace(noise_df=prior.noise_df - lost)
+        self.equations = system.equations._replace(noise_df=system.equations.noise_df - lost)
         self.search = Search(
             prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100, False
         )

@@ -68,7 +68,7 @@ class System:
             products,
             prior.centre,
             prior.fixed_precision,
-            prior.noise_df,
+            prior.noise_df - prior.used_df,
             prior.noise_squares,
         )
 
