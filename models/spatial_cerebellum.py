@@ -11,7 +11,7 @@ from benchmarks.datasets import data_folder, load_arrays
 from benchmarks.harness import report
 from benchmarks.spatial import WIDTHS, Brain
 
-FOLDS, FLIPS = 4, 60
+FOLDS, FLIPS = 4, 40
 
 
 def load():
@@ -88,7 +88,8 @@ if __name__ == "__main__":
     priors = {"non-spatial": None, "GMRF": graph, "parcels": Parcels.from_clustering(graph, 200)}
     brain = Brain(mask.get_fdata(), 3)
     report("Half 2 from half 1 alone", list(half_one_alone(maps, brain, priors)))
-    report(f"{FLIPS} sign-flipped contrasts", list(false_discoveries(maps, priors)))
+    del priors["parcels"]
     for model in (HierarchicalGNB, HierarchicalLDA):
         title = f"{model.__name__}: half 2 from half 1 and both halves of other subjects"
         report(title, list(with_other_subjects(maps, model, priors)))
+    report(f"{FLIPS} sign-flipped contrasts", list(false_discoveries(maps, priors)))

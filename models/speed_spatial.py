@@ -7,8 +7,10 @@ import sys
 import time
 import tracemalloc
 import warnings
+from functools import partial
 
 import numpy as np
+import pandas as pd
 from nilearn.datasets import load_mni152_brain_mask
 from nilearn.decoding import SpaceNetClassifier
 from scipy import sparse
@@ -16,6 +18,7 @@ from scipy.sparse.linalg import cg
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from bayes_fmri import Graph, Parcels
 from bayes_fmri.data import simulate_study
@@ -40,7 +43,7 @@ def race(name, mask, train, test):
     (X, y, subject), (X_new, y_new, subject_new) = train, test
     images, new_images = (Graph.from_mask(mask).to_image(values) for values in (X, X_new))
     with warnings.catch_warnings(action="ignore"):
-        peer = SpaceNetClassifier(penalty="graph-net", mask=mask, n_jobs=2)
+        peer = SpaceNetClassifier(penalty="graph-net", mask=mask, n_jobs=-1)
         guess, peer_time = timed(lambda: peer.fit(images, y).predict(new_images))
     row = {"problem": name, "SpaceNet (s)": peer_time, "its accuracy": np.mean(guess == y_new)}
     for label, model in (("GNB", HierarchicalGNB), ("LDA", HierarchicalLDA)):
@@ -57,9 +60,11 @@ def race(name, mask, train, test):
 def spacenet():
     (maps, mask), rng, results = load(), np.random.default_rng(0), []
     held_out = np.tile(np.arange(24) >= 16, (2, 1))
-    for pair in (rng.choice(29, 2, replace=False) for _ in range(3)):
+    for pair in (rng.choice(29, 2, replace=False) for _ in range(8)):
         problem = rows(maps[:, :, pair], ~held_out), rows(maps[:, :, pair], held_out)
         results.append(race("mdtb_cerebellum, {} against {}".format(*pair), mask, *problem))
+    mean = pd.DataFrame(results).mean(numeric_only=True)
+    results.append({"problem": "mean of those", **mean})
     brain = mni(3)
     theta = 0.05 * brain.fields(rng, (2,), 12) + 0.05 * brain.fields(rng, (28, 2), 12)
     X, y, subject = trials(theta, brain.fields(rng, (4, 28, 2), 6))
@@ -80,7 +85,11 @@ def whole_brain():
         graph = Graph.from_mask(brain.image)
         matrix = (sparse.eye_array(len(graph)) + 30 * graph.laplacian()).tocsr()
         jacobi, target = sparse.diags_array(1 / matrix.diagonal()), rng.standard_normal(len(graph))
-        solve = seconds(lambda a=matrix, b=target, m=jacobi: cg(a, b, rtol=1e-8, M=m), warm=False)
+        solves = []
+        for threads in (1, None):  # The yardstick gets whichever is faster.
+            with threadpool_limits(threads):
+                solves.append(seconds(partial(cg, matrix, target, rtol=1e-8, M=jacobi), 2, False))
+        solve = min(solves)
         tracemalloc.start()
         model, fit = timed(
             lambda g=graph, data=(X, y, subject): HierarchicalGNB(spatial=g).fit(*data)

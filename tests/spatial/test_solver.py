@@ -19,7 +19,6 @@ PARCELS = Parcels.from_labels(np.minimum(np.arange(MASK.sum()) // 7, 5))
 @pytest.fixture(params=["eigen", "chebyshev", "parcels"])
 def structure(request, monkeypatch):
     if request.param == "chebyshev":
-        monkeypatch.setattr(basis, "make_basis", basis.ChebyshevBasis)
         monkeypatch.setattr("bayes_fmri.models.spatial.solver.make_basis", basis.ChebyshevBasis)
     return PARCELS if request.param == "parcels" else Graph.from_mask(MASK)
 

@@ -50,6 +50,7 @@ class Basis(ABC):
     eigenvalues: Array
     counts: Array
     level: Array
+    n_jobs: int | None = None
 
     @abstractmethod
     def power(self, maps: Array) -> Array:
@@ -105,8 +106,8 @@ class EigenBasis(Basis):
 class ChebyshevBasis(Basis):
     """By sparse products alone, for graphs of any size."""
 
-    def __init__(self, graph: Graph, scale: Array) -> None:
-        self.level = _unit(1 / scale)
+    def __init__(self, graph: Graph, scale: Array, n_jobs: int | None) -> None:
+        self.level, self.n_jobs = _unit(1 / scale), n_jobs
         self.adjacency = graph.adjacency
         self.bound = spectral_bound(graph)
         self.steps = _steps(len(graph))
@@ -117,11 +118,13 @@ class ChebyshevBasis(Basis):
 
     def power(self, maps: Array) -> Array:
         levels, rest = self._split(maps)
-        return np.vstack([levels**2, chebyshev.quadrature(self.recurrence, rest, self.steps)])
+        return np.vstack(
+            [levels**2, chebyshev.quadrature(self.recurrence, rest, self.steps, self.n_jobs)]
+        )
 
     def filter(self, maps: Array, gains: Spectrum) -> Array:
         levels, rest = self._split(maps)
-        result = chebyshev.apply_each(self.recurrence, rest, self._expand(gains, maps))
+        result = chebyshev.apply_each(self.recurrence, rest, self._expand(gains, maps), self.n_jobs)
         result += np.outer(levels * gains(np.array([LEVEL]))[0], self.level)
         return result
 
@@ -152,7 +155,9 @@ class ChebyshevBasis(Basis):
         for part in track(blocks(_COLOURS, 64), "Measuring SDs"):
             probes = (colours == np.arange(_COLOURS)[part, None]) * signs
             for row, own in zip(total, series.T, strict=True):
-                row += np.square(chebyshev.apply_each(self.recurrence, probes, own[:, None])).sum(0)
+                row += np.square(
+                    chebyshev.apply_each(self.recurrence, probes, own[:, None], self.n_jobs)
+                ).sum(0)
         return total
 
     def restrict(self, features: Array) -> tuple[Array, Array]:
@@ -226,11 +231,13 @@ class ParcelBasis(Basis):
         return [level, means - level, maps - means]
 
 
-def make_basis(structure: Graph | Parcels, scale: Array) -> Basis:
+def make_basis(structure: Graph | Parcels, scale: Array, n_jobs: int | None) -> Basis:
     """The cheapest basis for a graph or parcels, given each feature's noise SD."""
     if isinstance(structure, Parcels):
         return ParcelBasis(structure, scale)
-    return (EigenBasis if len(structure) <= DENSE_LIMIT else ChebyshevBasis)(structure, scale)
+    if len(structure) <= DENSE_LIMIT:
+        return EigenBasis(structure, scale)
+    return ChebyshevBasis(structure, scale, n_jobs)
 
 
 def edge_list(graph: Graph, scale: Array) -> tuple[Array, Array]:
@@ -276,7 +283,7 @@ def trace_probes(size: int) -> Array:
     """Fixed maps whose mean ``x' A x`` is the trace of A: exactly if small, else in expectation."""
     if size <= DENSE_LIMIT:
         return np.diag(np.full(size, np.sqrt(size)))
-    count = 16 if size > 20_000 else 64
+    count = 16 if size > 20_000 else 32 if size > 4_000 else 64
     return np.random.default_rng(0).choice([-1.0, 1.0], (count, size))
 
 

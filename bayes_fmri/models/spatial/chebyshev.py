@@ -76,7 +76,7 @@ def expand(function: Callable[[Array], Array], bound: float, tolerance: float) -
     )
 
 
-def quadrature(recurrence: Recurrence, maps: Array, steps: int) -> Array:
+def quadrature(recurrence: Recurrence, maps: Array, steps: int, n_jobs: int | None) -> Array:
     """Weights on ``nodes(2 * steps)`` that give ``x' f(A) x`` for each row x of ``maps``.
 
     Exact for polynomials of degree below ``2 * steps``. Returns shape (2 * steps, n_maps).
@@ -85,14 +85,16 @@ def quadrature(recurrence: Recurrence, maps: Array, steps: int) -> Array:
     def run(rows: slice) -> Array:
         return _products(*recurrence, _block(maps[rows]), steps)[:, : rows.stop - rows.start]
 
-    products = np.hstack(map_threads(run, _row_blocks(maps)))
+    products = np.hstack(map_threads(run, _row_blocks(maps), n_jobs))
     # T_2k = 2 T_k T_k - T_0 and T_(2k+1) = 2 T_k T_(k+1) - T_1: two moments for each product.
     moments = 2 * products - np.tile(products[:2], (steps, 1))
     weights: Array = fft.dct(moments, type=3, axis=0) / (2 * steps)
     return weights
 
 
-def apply_each(recurrence: Recurrence, maps: Array, coefficients: Array) -> Array:
+def apply_each(
+    recurrence: Recurrence, maps: Array, coefficients: Array, n_jobs: int | None
+) -> Array:
     """Apply to each row of ``maps`` the series in its column of ``coefficients``."""
     recurrence = recurrence.astype(maps.dtype)
     coefficients = np.broadcast_to(coefficients, (len(coefficients), len(maps))).astype(maps.dtype)
@@ -102,7 +104,7 @@ def apply_each(recurrence: Recurrence, maps: Array, coefficients: Array) -> Arra
         total = _series(*recurrence, _block(maps[rows]), _block(coefficients.T[rows]))
         result[rows] = total[:, : rows.stop - rows.start].T
 
-    map_threads(run, _row_blocks(maps))
+    map_threads(run, _row_blocks(maps), n_jobs)
     return result
 
 
@@ -122,7 +124,9 @@ def apply_mixing(recurrence: Recurrence, maps: Array, coefficients: Array) -> Ar
     return np.ascontiguousarray(total.T.reshape(size, sets, -1).transpose(1, 2, 0))
 
 
-def summed_squares(recurrence: Recurrence, maps: Array, coefficients: Array) -> Array:
+def summed_squares(
+    recurrence: Recurrence, maps: Array, coefficients: Array, n_jobs: int | None
+) -> Array:
     """``(f(A) x) ** 2`` summed over the rows x of ``maps``, for each short series f (a column)."""
 
     def run(share: list[slice]) -> Array:
@@ -135,7 +139,7 @@ def summed_squares(recurrence: Recurrence, maps: Array, coefficients: Array) -> 
 
     rows = _row_blocks(maps)
     shares = [rows[part] for part in blocks(len(rows), -(-len(rows) // 2))]
-    return sum(map_threads(run, shares), np.zeros((maps.shape[1], coefficients.shape[1]))).T
+    return sum(map_threads(run, shares, n_jobs), np.zeros((maps.shape[1], coefficients.shape[1]))).T
 
 
 def cross_products(recurrence: Recurrence, picked: Array, count: int) -> Array:

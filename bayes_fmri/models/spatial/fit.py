@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import ndtr
 
 from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.data.domains import Label
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
@@ -65,7 +66,8 @@ class SpatialFit:
     fields: FieldPosterior
 
     @classmethod
-    def build(cls, plain: MarginalFit) -> "SpatialFit":
+    @one_blas_thread()
+    def build(cls, plain: MarginalFit, n_jobs: int | None) -> "SpatialFit":
         """Fit the maps, taking each feature's noise variance from the non-spatial fit."""
         system, bands = plain.system, plain.statistics.bands
         if bands is None:
@@ -85,9 +87,12 @@ class SpatialFit:
         part = structure if len(live) == len(structure) else structure.subgraph(live)
         residuals = replace(bands, structure=part, squares=bands.squares[:, live])
         cells = Cells(maps, counts, np.sqrt(variance), residuals, freedom, known)
-        fields = fit_fields(part, cells, _observed_terms(system, rows), class_marker(system, rows))
+        fields = fit_fields(
+            part, cells, _observed_terms(system, rows), class_marker(system, rows), n_jobs
+        )
         return cls(structure, system, plain.dims | dict.fromkeys(SAMPLED, ("term",)), live, fields)
 
+    @one_blas_thread()
     def refit(self, statistics: CellStatistics) -> "SpatialFit":
         """The maps from other statistics on the same grid, with the strengths unchanged.
 
@@ -256,6 +261,7 @@ class SpatialFit:
         known, unseen = zip(*parts, strict=True)
         return np.hstack(known), np.column_stack([part.sum(axis=1) for part in unseen])
 
+    @one_blas_thread()
     def class_scores(
         self,
         examples: tuple[Array, Array, Array],
@@ -273,6 +279,7 @@ class SpatialFit:
         fit = self.refit(statistics)
         return fit.class_scores(examples, fit.predictive([]), [], np.ones(len(statistics.domains)))
 
+    @one_blas_thread()
     def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:
         """The predictive distribution of the fitted domains, followed by the new ones.
 
@@ -292,6 +299,7 @@ class SpatialFit:
             np.nan_to_num(self.expand(slopes)),
         )
 
+    @one_blas_thread()
     def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
         """The posterior of ``weights`` times the class means and slopes, given the strengths."""
         sums = weights[None] @ self.fixed_sums

@@ -11,6 +11,7 @@ from numpy.polynomial.chebyshev import chebfit
 from scipy.special import comb
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
@@ -39,14 +40,24 @@ class NoiseBands:
     level: float
 
     @classmethod
-    def of_maps(cls, structure: Graph | Parcels, maps: Array) -> "NoiseBands":
+    def of_maps(
+        cls, structure: Graph | Parcels, maps: Array, n_jobs: int | None = 1
+    ) -> "NoiseBands":
         """Summarise ``maps`` (n_maps, n_features)."""
         means = maps.mean(axis=1, dtype=float)
-        return cls(structure, _band_squares(structure, maps - means[:, None]), float(means @ means))
+        return cls(
+            structure, _band_squares(structure, maps - means[:, None], n_jobs), float(means @ means)
+        )
 
     @classmethod
+    @one_blas_thread()
     def measure(
-        cls, structure: Graph | Parcels, values: Array, cells: Array, means: Array
+        cls,
+        structure: Graph | Parcels,
+        values: Array,
+        cells: Array,
+        means: Array,
+        n_jobs: int | None = None,
     ) -> "NoiseBands":
         """Summarise the rows ``values`` about the ``means`` of their ``cells``."""
         if isinstance(structure, Parcels):
@@ -56,7 +67,9 @@ class NoiseBands:
         for part in blocks(len(rows), max(32, _BLOCK_SIZE // values.shape[1] // 32 * 32)):
             residuals = means[cells[rows[part]]]
             residuals -= values[rows[part]]
-            total = total._with(cls.of_maps(structure, np.nan_to_num(residuals, copy=False)))
+            total = total._with(
+                cls.of_maps(structure, np.nan_to_num(residuals, copy=False), n_jobs)
+            )
         return total
 
     def plus(self, other: "NoiseBands", gaps: Array) -> "NoiseBands":
@@ -110,7 +123,7 @@ def _same(first: Graph | Parcels, second: Graph | Parcels) -> bool:
     return False
 
 
-def _band_squares(structure: Graph | Parcels, maps: Array) -> Array:
+def _band_squares(structure: Graph | Parcels, maps: Array, n_jobs: int | None) -> Array:
     if isinstance(structure, Parcels):
         members = parcel_vectors(structure, np.ones(len(structure)))
         shared = (maps @ members.T) @ members
@@ -118,4 +131,4 @@ def _band_squares(structure: Graph | Parcels, maps: Array) -> Array:
     recurrence = chebyshev.Recurrence.of(structure.laplacian(), spectral_bound(structure))
     points = chebyshev.nodes(_DEGREE + 1, 1.0)
     series = chebfit(2 * points - 1, bands(points, 1.0, _DEGREE + 1).T, _DEGREE)
-    return chebyshev.summed_squares(recurrence, maps, series)
+    return chebyshev.summed_squares(recurrence, maps, series, n_jobs)

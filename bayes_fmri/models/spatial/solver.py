@@ -87,10 +87,11 @@ class FieldPosterior:
     evidence: Evidence
     rotated: Array
     effects: Array
+    n_jobs: int | None
 
     @cached_property
     def basis(self) -> Basis:
-        return make_basis(self.structure, self.scale)
+        return make_basis(self.structure, self.scale, self.n_jobs)
 
     def covariance(self, weights: Array, eigenvalues: Array, full: bool = True) -> Array:
         """The sums' covariance, or only their variances, at each eigenvalue in noise units."""
@@ -198,10 +199,14 @@ class FieldPosterior:
 
 
 def fit_fields(
-    structure: Graph | Parcels, cells: Cells, terms: list[Term], marker: Array | float = 0.0
+    structure: Graph | Parcels,
+    cells: Cells,
+    terms: list[Term],
+    marker: Array | float = 0.0,
+    n_jobs: int | None = None,
 ) -> FieldPosterior:
     """Learn the strengths, then solve for every map. List ``terms`` from coarse to fine."""
-    basis = make_basis(structure, cells.scale)
+    basis = make_basis(structure, cells.scale, n_jobs)
     rotation, strata = rotate([term.design for term in terms], cells.counts, marker)
     rotated = rotation @ cells.means
     rotated /= cells.scale
@@ -225,7 +230,7 @@ def fit_fields(
     effects = posterior_means(basis, strata, spectra, rotated)
     effects *= cells.scale
     posterior = FieldPosterior(
-        structure, cells.scale, strata, spectra, prior, evidence, rotated, effects
+        structure, cells.scale, strata, spectra, prior, evidence, rotated, effects, n_jobs
     )
     vars(posterior)["basis"] = basis
     return posterior
@@ -243,7 +248,7 @@ def _learn_noise(
     coarsest = np.column_stack([strata.leverage > 0, np.ones(len(rotated))]).argmax(axis=1)
     finest = rotated[coarsest == coarsest.max()]
     freedom, total = len(finest), float(np.square(finest).mean())
-    bands = NoiseBands.of_maps(structure, finest * cells.scale)
+    bands = NoiseBands.of_maps(structure, finest * cells.scale, basis.n_jobs)
     power, level = bands.relative_power(cells.scale)
     power, level = noise_share(power / freedom, level / freedom, total, cells.known_noise)
     noise = fit_noise(structure, basis, power, level, freedom)
@@ -275,7 +280,10 @@ def posterior_means(basis: Basis, strata: Strata, spectra: Spectra, rotated: Arr
 
         return block[maps], terms, basis.mix(rotated[None, block], gains)[0]
 
-    parts = [filter_independent(), *map_threads(filter_block, range(len(strata.blocks)))]
+    parts = [
+        filter_independent(),
+        *map_threads(filter_block, range(len(strata.blocks)), basis.n_jobs),
+    ]
     maps, terms, filtered = (np.concatenate(column) for column in zip(*parts, strict=True))
     del parts
     effects = np.empty((len(strata.term_of), rotated.shape[1]))
