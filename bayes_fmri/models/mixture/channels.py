@@ -109,7 +109,7 @@ def fit_channels(
             room, n_settled = room - 1, 0
         within = residuals(clusters)
     if labels.any() and overall.rank + len(found) >= _LEAST_RANK and within.scale > 0:
-        if sliced := _sliced_gradients(residuals(), within, gram, clusters):
+        if sliced := _sliced_gradients(residuals(), within, gram, clusters, most):
             found += sliced[: max(room, 0)]
             within = residuals(clusters) if len(sliced) <= room else residuals()
     judged = within if within.rank > 1 and within.scale > 0 else overall
@@ -249,7 +249,7 @@ def _gradient(residuals: _Residuals, gram: Array, most: int) -> Array | None:
 
 
 def _sliced_gradients(
-    overall: _Residuals, within: _Residuals, gram: Array, clusters: Array
+    overall: _Residuals, within: _Residuals, gram: Array, clusters: Array, most: int
 ) -> list[Array]:
     """Scores on the directions between clusters that show no clear gap, the strongest first.
 
@@ -261,13 +261,13 @@ def _sliced_gradients(
     weights = overall.precision @ clusters @ directions[:, real] / np.sqrt(sizes[real])
     scores = gram @ weights - within.scale * within.covariance @ weights
     totals, directions = np.linalg.eigh(scores.T @ overall.precision @ scores)
-    real = totals > 1e-10 * totals.max(initial=0.0)
-    whitening = directions[:, real] / np.sqrt(totals[real])
-    shares, directions = np.linalg.eigh(
-        whitening.T @ scores.T @ within.precision @ scores @ whitening
-    )
-    sliced = whitening @ directions[:, shares > _WITHIN_SHARE]
-    return [_standardized(scores @ mix) for mix in sorted(sliced.T, key=lambda mix: mix @ mix)]
+    n_effective = _n_effective(np.vdot(within.product, within.product.T), max(within.rank, 2), most)
+    by_chance = 2 * overall.rank / n_effective * within.scale**2
+    return [
+        _standardized(along)
+        for total, along in zip(totals[::-1], (scores @ directions).T[::-1], strict=True)
+        if total > by_chance and along @ within.precision @ along > _WITHIN_SHARE * total
+    ]
 
 
 def _standardized(scores: Array) -> Array:

@@ -190,6 +190,10 @@ class DomainMixture(HierarchicalGNB):
         scenarios = score_scenarios(fit, examples, new, self.n_jobs, from_draws)
         own_examples = np.append(self.statistics_.cell_counts.sum(axis=1), np.zeros(len(new)))
         assert self.tempering_ is not None
+        if (
+            fit.labels.any()
+        ):  # A few examples are enough to make a domain as familiar as its cluster.
+            own_examples = np.where(own_examples > 0, self.tempering_.typical, 0.0)
         return np.asarray(
             scenarios.mixed(self.tempering_, own_examples[domains]) + self._log_priors()
         )
