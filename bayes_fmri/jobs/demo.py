@@ -1,11 +1,14 @@
 """A tour of the library on simulated data, which needs no download."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 
 from bayes_fmri.data.graph import Graph
@@ -29,15 +32,16 @@ def run_demo(output_folder: str | PathLike[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     study = simulate_study(random_state=0)
     print(f"{study}\nThe first run compiles kernels, which takes most of its time.", flush=True)
-    steps = {
-        "learning_curve": ("How many trials does a new subject need?", _decode),
-        "map_vs_mcmc": ("Can the fast fit stand in for MCMC?", _sample),
-        "posterior_map": (f"Where is {_CONTRAST} above zero?", _map),
-        "intervals": ("Which regions couple for a while?", lambda _: _mine()),
+    sampling = _start_sampling(HierarchicalGNB().fit(study.X, study.y))
+    steps: dict[str, tuple[str, Callable[[], Figure]]] = {
+        "learning_curve": ("How many trials does a new subject need?", lambda: _decode(study)),
+        "posterior_map": (f"Where is {_CONTRAST} above zero?", lambda: _map(study)),
+        "intervals": ("Which regions couple for a while?", _mine),
+        "map_vs_mcmc": ("Can the fast fit stand in for MCMC?", lambda: _compare(study, *sampling)),
     }
     for number, (name, (question, step)) in enumerate(steps.items(), start=1):
         print(f"\n{number}. {question}\n", flush=True)
-        figure = step(study)
+        figure = step()
         figure.savefig(folder / f"demo_{name}.png", dpi=120)
         plt.close(figure)
     print(f"\nWrote {len(steps)} figures to {folder}")
@@ -51,10 +55,17 @@ def _decode(study: SimulatedStudy) -> Figure:
     return curve.plot()
 
 
-def _sample(study: SimulatedStudy) -> Figure:
-    model = HierarchicalGNB().fit(study.X, study.y)
+def _start_sampling(model: HierarchicalGNB) -> Any:
+    """Run NUTS in another process, since its first compile takes as long as all the other steps."""
     strongest = np.argsort(-model.contrast(_CONTRAST)["probability"].values)[:_SAMPLED_VOXELS]
-    posterior = model.sample(sampler="nutpie", features=strongest, random_state=0, progress=False)
+    job = delayed(model.sample)(
+        sampler="nutpie", features=strongest, random_state=0, progress=False
+    )
+    return Parallel(2, return_as="generator")([job])
+
+
+def _compare(study: SimulatedStudy, posterior: Any) -> Figure:
+    model = HierarchicalGNB().fit(study.X, study.y)  # Again, to be timed without compiling.
     print(f"Diagnostics of NUTS on {_SAMPLED_VOXELS} voxels")
     print(diagnose(posterior).round({"max_r_hat": 3, "min_ess": 0, "median_ess": 0}), end="\n\n")
     comparison = compare_map_mcmc(model, posterior)
