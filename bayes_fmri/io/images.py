@@ -235,7 +235,12 @@ class Image:
         """Yield the values at ``locations`` as float32, a few volumes at a time."""
         with decoding(self.name, _KIND):
             for stored, slope, intercept in self._stored_chunks():
-                values = stored if locations is None else stored.take(locations, axis=1)
+                if locations is None:
+                    values = stored
+                elif stored.flags.c_contiguous:
+                    values = stored.take(locations, axis=1)
+                else:  # CIFTI keeps each location's series together.
+                    values = stored[:, locations]
                 values = values.astype(np.float32, copy=False)
                 yield values if (slope, intercept) == (1, 0) else values * slope + intercept
 
@@ -267,6 +272,9 @@ class Image:
             f"{self.name}: {self.n_volumes:,} volumes of {width:,} values",
             "Use a smaller mask or an atlas.",
         )
+        if self.grid.kind != "NIfTI" and locations is not None:
+            (values,) = self.chunks(locations)
+            return np.asarray(values)
         values = np.empty((self.n_volumes, width), np.float32)
         row = 0
         for chunk in self.chunks(locations):

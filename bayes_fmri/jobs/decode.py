@@ -6,9 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_fmri import models
-from bayes_fmri.data.graph import Graph
-from bayes_fmri.evaluation import cross_validate
+from bayes_fmri import data, evaluation, models
 from bayes_fmri.io.cohort import fit_plan
 from bayes_fmri.io.files import FileError
 from bayes_fmri.io.labels import UNLABELLED
@@ -114,10 +112,10 @@ def _describe(plan: Plan, record: dict[str, Any]) -> None:
     log.info("Reading %d trials of %d features from %d images", *sizes)
 
 
-def _graph(space: Space) -> Graph:
+def _graph(space: Space) -> "data.Graph":
     if space.grid.kind != "NIfTI" or space.regions is not None:
         raise ValueError("--spatial needs voxels: NIfTI images, and no --atlas.")
-    return Graph.from_mask(space.mask_image())
+    return data.Graph.from_mask(space.mask_image())
 
 
 def _contrasts(formulas: list[str] | None, conditions: list[Any]) -> dict[str, Any]:
@@ -138,7 +136,7 @@ def _contrasts(formulas: list[str] | None, conditions: list[Any]) -> dict[str, A
 def _write_scores(estimator: Any, trials: Trials, folder: Path, **options: Any) -> None:
     log.info("Cross-validating")
     try:
-        result = cross_validate(estimator, trials.X, trials.y, **options)
+        result = evaluation.cross_validate(estimator, trials.X, trials.y, **options)
     except ValueError as error:
         raise ValueError(f"{error} With --leave-out none, the model is not scored.") from None
     log.info("%s", result)

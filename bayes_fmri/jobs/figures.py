@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from bayes_fmri.io.space import Space
-from bayes_fmri.plotting.brain import plot_posterior_map
 
 _MOST_TICKS = 40
 _MOST_BARS = 20
@@ -58,9 +56,15 @@ def save_contrast(contrast: Any, space: Space, path: Path) -> None:
         means = contrast["mean"].to_series().rename("posterior mean and SD")
         save_bars(means, contrast.attrs["contrast"], path, contrast["sd"])
         return
+    # These take seconds to import, and only volumes need them.
+    import matplotlib.pyplot as plt
+
+    from bayes_fmri.plotting.brain import plot_posterior_map
+
     options: dict[str, Any] = {}
     if space.grid.anatomy not in _STANDARD_SPACES:
-        options |= {"bg_img": space.mask_image(), "dim": 0}
+        # With no template to draw on, the mask shows as light grey on white.
+        options["bg_img"] = space.to_image(np.ones(len(space.features)), background=1.1)
     if min(space.grid.shape) == 1:
         assert space.grid.affine is not None
         across = int(np.abs(space.grid.affine[:3, np.argmin(space.grid.shape)]).argmax())
