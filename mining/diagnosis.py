@@ -1,5 +1,7 @@
 """Autism against control in ABIDE, from transient features, static correlation and head motion."""
 
+import argparse
+
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
@@ -63,7 +65,10 @@ def gain(y, scores, reference):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every", type=int, default=1, help="use every nth region, for speed")
     scans = load_scans("abide_cc400")
+    scans = scans.select(scans.regions[:: parser.parse_args().every])
     metadata = scans.metadata
     y = (metadata["diagnosis"] == "ASD").to_numpy()
     strata = metadata["site"] + metadata["diagnosis"]

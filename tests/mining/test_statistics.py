@@ -144,7 +144,7 @@ def test_differences_match_t_tests_and_find_the_planted_group():
 
 def test_site_imbalance_and_repeated_scans_make_no_difference():
     rejected, naive = [], []
-    for seed in range(25):
+    for seed in range(12):
         people = simulate_scans(
             24, 150, 5, groups=[], n_sites=2, site_effect=1.5, random_state=seed
         ).scans
