@@ -62,7 +62,7 @@ def mdtb_cerebellum():
         cv=[(~test, test) for test in tests],
         baselines=RIVALS,
     ).table
-    names = ("accuracy", "log_loss", "calibration_error", "gain")
+    names = ("accuracy", "log_loss", "calibration_error")
     columns = pd.DataFrame({name: with_errors(table, name) for name in names})
     report("mdtb_cerebellum, 29 conditions", columns.reset_index())
 

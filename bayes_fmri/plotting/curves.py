@@ -50,7 +50,7 @@ def plot_learning_curve(curve: LearningCurve, metrics: Sequence[str] | None = No
         axes[0, 0].lines[: len(methods)],
         [str(method) for method in methods],
         loc="outside upper center",
-        ncols=min(len(methods), 4),
+        ncols=min(len(methods), len(metrics) + 1),
         frameon=False,
     )
     for label in legend.get_texts():

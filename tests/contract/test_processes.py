@@ -49,7 +49,7 @@ def test_fits_import_nothing_heavy_and_survive_threads_and_forks():
         for found, wanted in zip(threaded + forked, expected * 3, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-8)
         cross_validate(make("gnb"), *split(make("gnb"))[:2])
-        print([name for name in ("pymc", "pytensor", "jax", "matplotlib", "arviz") if name in sys.modules])
+        print(sorted({"pymc", "pytensor", "jax", "matplotlib", "arviz"} & set(sys.modules)))
     """
     assert run(script) == "[]"
 
@@ -71,7 +71,8 @@ def test_a_read_only_install_with_no_home(tmp_path):
         import bayes_fmri
         from bayes_fmri.models import HierarchicalGNB
 
-        model = HierarchicalGNB().fit([[0.0], [1], [8], [9]] * 2, list("aabb") * 2, domains=[1] * 4 + [2] * 4)
+        X, y = [[0.0], [1], [8], [9]] * 2, list("aabb") * 2
+        model = HierarchicalGNB().fit(X, y, domains=[1] * 4 + [2] * 4)
         print(bayes_fmri.__file__, *model.predict([[0.0], [9]], domains=[1, 3]))
     """
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(home))
@@ -88,11 +89,13 @@ def test_sampling_after_jax_in_threads_and_in_forked_workers():
         import pymc as pm
         from bayes_fmri.inference.samplers import run_nuts
 
+        short = {"draws": 200, "tune": 100, "chains": 2, "random_state": 0}
+
         def sample(sampler):
             with pm.Model() as model:
                 pm.Normal("x", 5)
             try:
-                groups = run_nuts(model, sampler=sampler, draws=200, tune=100, chains=2, random_state=0)
+                groups = run_nuts(model, sampler=sampler, **short)
             except RuntimeError as error:
                 return "refused" if "forked" in str(error) else error
             return round(float(groups["posterior"]["x"].mean()))
