@@ -109,6 +109,8 @@ def compare(cache):
         name, task = load.__name__, load()
         scores = {}
         for label, make in MODELS.items():
+            if make is SparseFactorClassifier and task.X.size > 100_000:
+                continue  # models.factors_real runs it on fewer splits of larger data.
             path = cache / f"{name} {label}.npz"
             scores |= cached(path, lambda t=task, m=make, k=label: {k: model_scores(t, m)})
         peers = cached(cache / f"{name} peers.npz", partial(all_peer_scores, task))
@@ -132,10 +134,10 @@ def compare(cache):
 
 
 def added_subject(name, task):
-    """One target subject at a time: never seen, added by ``partial_fit``, or in a full refit."""
+    """The test subjects never seen, added by ``partial_fit``, or in a full refit."""
     subject, scores = task.domains["subject"].to_numpy(), {}
     for train, test in task.splits:
-        own = subject[train] == subject[test[0]]
+        own = np.isin(subject[train], subject[test])
         others, added, joint = (
             {"X": task.X[rows], "y": task.y[rows], "domains": subject[rows]}
             for rows in (train[~own], train[own], train)
@@ -164,5 +166,8 @@ if __name__ == "__main__":
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the scores")
     with tempfile.TemporaryDirectory() as scratch:
         compare(parser.parse_args().cache or Path(scratch))
-    tasks = {"pain_trials": pain_trials(), "mdtb_cerebellum": mdtb_cerebellum(targets_per_split=1)}
-    report("Adding a subject", [added_subject(name, task) for name, task in tasks.items()])
+    loaders = pain_trials, mdtb_cerebellum
+    report("Adding subjects", [added_subject(load.__name__, load()) for load in loaders])
+    task = mdtb_cerebellum(targets_per_split=1)
+    merit = unit_scores(task, model_scores(task, HierarchicalLDA))["merit"]
+    report("mdtb_cerebellum, one test subject at a time", [{OURS: with_error(merit)}])

@@ -88,7 +88,8 @@ def _ranks(cells: Array, order: Array) -> tuple[Array, Array]:
 
 def _are_dependent(values: Array, domains: Array, cells: Array) -> bool:
     """Whether the residuals of neighbouring examples are clearly correlated."""
-    values = values[:, ~np.isnan(values).any(axis=0)]
+    n_present = np.maximum(np.count_nonzero(~np.isnan(values), axis=0), 1)
+    values = np.nan_to_num(values - np.nansum(values, axis=0) / n_present)
     cells = np.unique(cells, return_inverse=True)[1]
     sizes = np.bincount(cells)
     residuals = values - (np.add.reduceat(*_grouped(values, cells)) / sizes[:, None])[cells]

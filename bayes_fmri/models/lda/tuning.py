@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.design import type_codes
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -22,8 +23,8 @@ from bayes_fmri.models.lda.residuals import MOST_RANK, Examples, centre_rows, no
 # Candidates for log(shrinkage odds / (features / examples)), and the SD of their prior about zero.
 _LOG_ODDS = np.arange(-3.0, 5.0)
 _PRIOR_SD = 1.25
-# Folds over this many values or fewer are quick, so there are twice as many.
-_SMALL = 1_000_000
+# Where folds are a small cost, there are twice as many.
+_SMALL_SIZE, _SMALL_RANK = 1_000_000, 256
 
 
 class Tuning(NamedTuple):
@@ -71,9 +72,8 @@ def tune(
     statistics, levels = system.statistics, domain_levels(system.statistics)
     is_whole = statistics.cell_counts.sum() <= len(batch.values) <= MOST_RANK and earlier is None
     shares_products = plain is not None and is_whole and source.spatial is None
-    thorough = (
-        len(batch.values) * (len(batch.values) if shares_products else len(varying)) <= _SMALL
-    )
+    shape = len(batch.values), len(batch.values) if shares_products else len(varying)
+    thorough = shape[0] * shape[1] <= _SMALL_SIZE and (shares_products or min(shape) <= _SMALL_RANK)
     left_out, plans, runs = [], [], batch.domains.columns.get("run")
     for rows, scored in plan_folds(examples, runs, levels, varying, thorough):
         counts = statistics.cell_counts
@@ -153,6 +153,7 @@ def _score(
     return population, own, distances, population_variance, cell_variance, squares
 
 
+@one_blas_thread()
 def _choose(folds: Iterable[_Fold], candidates: Array, penalties: Array) -> Tuning:
     columns = enumerate(zip(*folds, strict=True))
     left_out = _Fold(*(np.concatenate(parts, axis=int(index < 3)) for index, parts in columns))
