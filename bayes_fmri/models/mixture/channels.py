@@ -37,7 +37,7 @@ class Channel:
     name : str
     domains : ndarray of shape (n,)
     gram, covariance : ndarray of shape (n, n)
-        Observed, and expected within a cluster up to a factor. A typical domain's own variance is 1.
+        Observed, and expected within a cluster up to a factor. A typical own variance is 1.
     fixed : ndarray of shape (n, n_fixed)
     n_effective : float
     """
@@ -109,7 +109,8 @@ def fit_channels(
             room, n_settled = room - 1, 0
         within = residuals(clusters)
     if labels.any() and overall.rank + len(found) >= _LEAST_RANK and within.scale > 0:
-        if sliced := _sliced_gradients(residuals(), within, gram, clusters, most):
+        sliced = _sliced_gradients(residuals(), within, gram, clusters, most)
+        if sliced:
             found += sliced[: max(room, 0)]
             within = residuals(clusters) if len(sliced) <= room else residuals()
     judged = within if within.rank > 1 and within.scale > 0 else overall
@@ -141,7 +142,7 @@ def drop_repeats(channels: list[Channel], n_domains: int) -> list[Channel]:
 def lay_out(
     channels: list[Channel], n_domains: int, concentration: float, max_clusters: int
 ) -> tuple[Target, list[tuple[Array, int]]]:
-    """The kernels' view of the posterior, and correlations between domains to start a search from."""
+    """The kernels' view of the posterior, and correlations to start a search from."""
     n_channels = len(channels)
     pairs, ranks = np.zeros((n_domains, n_domains, 2 * n_channels)), np.empty(n_channels)
     similarity, correlations, total = np.zeros((n_domains, n_domains)), [], 0.0
@@ -229,7 +230,7 @@ def _variance_factors(residuals: _Residuals, factors: Array, most: int) -> Array
 
 
 def _gradient(residuals: _Residuals, gram: Array, most: int) -> Array | None:
-    """Every domain's score on the leading direction within clusters, if it stands out from chance."""
+    """Scores on the leading direction within clusters, if it stands out from chance."""
     precision, product, rank, scale, covariance = residuals
     weights = precision[:, product.diagonal().argmax()]
     for _ in range(30):
@@ -259,15 +260,23 @@ def _sliced_gradients(
     sizes, directions = np.linalg.eigh(clusters.T @ overall.precision @ clusters)
     real = sizes > 1e-8 * np.trace(overall.precision)
     weights = overall.precision @ clusters @ directions[:, real] / np.sqrt(sizes[real])
-    scores = gram @ weights - within.scale * within.covariance @ weights
+    excess = gram - within.scale * within.covariance
+    scores = excess @ weights
     totals, directions = np.linalg.eigh(scores.T @ overall.precision @ scores)
     n_effective = _n_effective(np.vdot(within.product, within.product.T), max(within.rank, 2), most)
-    by_chance = 2 * overall.rank / n_effective * within.scale**2
-    return [
-        _standardized(along)
-        for total, along in zip(totals[::-1], (scores @ directions).T[::-1], strict=True)
-        if total > by_chance and along @ within.precision @ along > _WITHIN_SHARE * total
-    ]
+    by_chance = 6 * overall.rank / n_effective * within.scale**2
+    sliced, stronger = [], np.empty((len(gram), 0))
+    for total, along in zip(totals[::-1], (scores @ directions).T[::-1], strict=True):
+        if total <= by_chance:
+            break
+        if along @ within.precision @ along > _WITHIN_SHARE * total:
+            # Power steps shed the imprint of the partition, which would look like a gap.
+            for _ in range(3):
+                along = _standardized(excess @ (overall.precision @ along))
+                along -= stronger @ (stronger.T @ (overall.precision @ along))
+            sliced.append(_standardized(along))
+        stronger = np.c_[stronger, along / np.sqrt(along @ overall.precision @ along)]
+    return sliced
 
 
 def _standardized(scores: Array) -> Array:

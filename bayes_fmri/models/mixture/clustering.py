@@ -46,7 +46,7 @@ def with_clusters(statistics: CellStatistics, labels: Array) -> CellStatistics:
 def cluster_domains(
     plain: MarginalFit, settings: Settings, rng: np.random.Generator
 ) -> tuple[Partitions, list[Channel]]:
-    """Alternate between the best partition and the weighing of the evidence, then hold the latter."""
+    """Find the best partition and weigh the evidence in turns, then hold the weights fixed."""
     n_domains = len(plain.statistics.domains)
     prior = n_domains, settings.concentration, settings.max_clusters
     parts = measure_profiles(plain) if n_domains > 2 else []

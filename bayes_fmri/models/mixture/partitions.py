@@ -71,7 +71,7 @@ class Partitions:
         return np.asarray(np.minimum((together + together.T) / 2, 1.0))
 
     def thinned(self, most: int) -> "Partitions":
-        """At most ``most`` that stand for all: likely ones as they are, and a sample of the rest."""
+        """At most ``most`` that stand for all: the likely ones, and a sample of the rest."""
         probabilities, weight = self.probabilities, 1 / most
         for _ in range(most):
             likely = probabilities > weight
@@ -85,7 +85,7 @@ class Partitions:
 def best_partition(
     target: Target, trees: list[tuple[Array, int]], rng: np.random.Generator
 ) -> Array:
-    """Search for the most probable partition, from Ward's tree on each (correlations, most cuts)."""
+    """Search for the best partition, from Ward's tree on each (correlations, most cuts)."""
     n_domains = len(target.pairs)
     upper, starts = np.triu_indices(n_domains, 1), []
     for correlation, most in trees if target.max_clusters > 1 else []:

@@ -27,14 +27,14 @@ def regroup(system: System, labels: Array) -> System:
 
 @dataclass(frozen=True)
 class MixturePosterior:
-    """The posterior given the best partition, with each draw's means under a partition of its own."""
+    """The posterior given the best partition, with each draw's means under its own."""
 
     given_best: SystemPosterior
     partitions: Partitions
     with_pairs: bool
 
     def marginal_model(self) -> Any:
-        """The PyMC model of the variances given the best partition, with the means integrated out."""
+        """The PyMC model of the variances given the best partition, with no means."""
         return self.given_best.marginal_model()
 
     def explicit_model(self, rows: Rows | None, mean_hook: MeanHook | None) -> Any:

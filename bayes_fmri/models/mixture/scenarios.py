@@ -39,7 +39,7 @@ class Scenarios:
         return self.sum_over(tempering.apply(flat, own_examples).reshape(self.scores.shape[1:]))
 
     def sum_over(self, scores: Array) -> Array:
-        """Sum densities (..., n_examples, n_scenarios, n_conditions) over the scenarios, in logs."""
+        """Mix log densities (..., n_examples, n_scenarios, n_conditions) over the scenarios."""
         with np.errstate(divide="ignore"):
             weighted = scores + np.log(self.chances)[..., None]
         top = weighted.max(axis=-2, keepdims=True)

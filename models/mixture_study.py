@@ -1,0 +1,135 @@
+"""DomainMixture on planted clusters and on real data, against HierarchicalGNB."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+from sklearn.decomposition import PCA
+from sklearn.metrics import log_loss
+from sklearn.mixture import BayesianGaussianMixture
+
+from bayes_fmri.models import DomainMixture, HierarchicalGNB
+from bayes_fmri.plotting import plot_coclustering
+from benchmarks.harness import report
+from models import decoder_tasks
+from tests.mixture.planted import plant
+
+# Seeds below this were used while the method was designed.
+FIRST_SEED = 100
+VARIATION = {
+    "100 independent features": {},
+    "10 independent features": {"n_features": 10},
+    "3,000 smooth voxels": {"n_features": 3000, "smoothness": 10},
+    "a global signal": {"n_features": 1000, "sources": (0.2,)},
+    "29 sources, power law": {"n_features": 1000, "sources": 0.2 / np.arange(1, 30)},
+    "unequal noise": {"n_features": 1000, "loudness": 0.25},
+    "log-normal gains": {"n_features": 1000, "gain": 0.4, "common": 0.5},
+}
+DECODING = {
+    "one population": {"sizes": (30,), "pattern": 0.15},
+    "3 clusters of patterns": {"sizes": (12, 10, 8), "pattern": 0.2, "n_features": 200},
+    "3 clusters, baselines too": {"sizes": (12, 10, 8), "pattern": 0.2, "baseline": 0.3},
+    "2 clusters, 2,000 smooth voxels": {
+        "sizes": (15, 15),
+        "pattern": 0.25,
+        "baseline": 0.25,
+        "n_features": 2000,
+        "smoothness": 10,
+    },
+}
+
+
+def cell_means(data):
+    return pd.DataFrame(data.X).groupby([data.subject, data.y]).mean().unstack().to_numpy()
+
+
+def peer_labels(data, n_components=8):
+    """scikit-learn's Dirichlet-process mixture on five principal components of the cell means."""
+    scores = PCA(5, random_state=0).fit_transform(cell_means(data))
+    peer = BayesianGaussianMixture(
+        n_components=n_components, covariance_type="tied", max_iter=500, n_init=3, random_state=0
+    )
+    return peer.fit_predict(scores)
+
+
+def recovery(n_seeds=5):
+    for name, settings in VARIATION.items():
+        row = {"variation": name}
+        for sizes in ((24,), (12, 8, 4)):
+            right = np.zeros(2, int)
+            for seed in FIRST_SEED + np.arange(n_seeds):
+                data = plant(sizes, **settings, seed=seed)
+                model = DomainMixture().fit(data.X, data.y, domains=data.subject)
+                for index, labels in enumerate((model.labels_.values, peer_labels(data))):
+                    right[index] += np.array_equal(pd.factorize(labels)[0], data.labels)
+            row |= {f"{len(sizes)} planted": right[0], f"{len(sizes)} planted, peer": right[1]}
+        yield row
+
+
+def scores(chances, truth):
+    return {
+        "accuracy": np.mean(chances.argmax(axis=1) == truth),
+        "confidence": chances.max(axis=1).mean(),
+        "log loss": log_loss(truth, chances, labels=np.arange(chances.shape[1])),
+    }
+
+
+def compared(mixture, plain):
+    """Means over units, as mixture / GNB, and the paired gain in accuracy."""
+    mixture, plain = pd.DataFrame(mixture), pd.DataFrame(plain)
+    gain = mixture["accuracy"] - plain["accuracy"]
+    row = {name: f"{mixture[name].mean():.3f} / {plain[name].mean():.3f}" for name in mixture}
+    return row | {"gain": f"{gain.mean():+.3f} ± {gain.sem():.3f}"}
+
+
+def planted_decoding(n_seeds=5):
+    for name, settings in DECODING.items():
+        found = {"known": ([], []), "new": ([], [])}
+        for seed in FIRST_SEED + np.arange(n_seeds):
+            data = plant(**settings, n_trials=4, common=0.03, own=0.05, seed=seed)
+            X, y, subject = data.draw(20)
+            train, new = data.subject % 5 > 0, subject % 5 == 0
+            for index, kind in enumerate((DomainMixture, HierarchicalGNB)):
+                model = kind().fit(data.X[train], data.y[train], domains=data.subject[train])
+                chances = model.predict_proba(X, domains=subject)
+                for who, rows in (("known", ~new), ("new", new)):
+                    found[who][index].append(scores(chances[rows], y[rows]))
+        for who, pair in found.items():
+            yield {"data": name, "subjects": who, **compared(*pair)}
+
+
+def real_decoding():
+    for load in (decoder_tasks.pain_trials, decoder_tasks.mdtb_cerebellum):
+        task = load()
+        classes, truth = np.unique(task.y, return_inverse=True)
+        chances, n_clusters = np.full((2, len(truth), len(classes)), np.nan), []
+        for train, test in task.splits:
+            for index, kind in enumerate((DomainMixture, HierarchicalGNB)):
+                model = kind().fit(task.X[train], task.y[train], domains=task.units[train])
+                chances[index, test] = model.predict_proba(task.X[test], domains=task.units[test])
+                n_clusters += [model.n_clusters_] if kind is DomainMixture else []
+        tested = ~np.isnan(chances[0, :, 0])
+        units = [tested & (task.units == unit) for unit in np.unique(task.units)]
+        pair = ([scores(own[rows], truth[rows]) for rows in units] for own in chances)
+        clusters = f"{min(n_clusters)} to {max(n_clusters)}"
+        yield {"data": load.__name__, "clusters": clusters, **compared(*pair)}
+
+
+def figure():
+    task = decoder_tasks.pain_trials()
+    model = DomainMixture().fit(task.X, task.y, domains=task.units)
+    plot_coclustering(model).savefig("docs/figures/mixture_pain.png", dpi=75)
+    return model.summary().rename("value").rename_axis("fit").reset_index()
+
+
+PARTS = {
+    "recovery": ("Partitions recovered exactly, of 5", recovery),
+    "planted": ("Planted data: DomainMixture / HierarchicalGNB", planted_decoding),
+    "real": ("Real data: DomainMixture / HierarchicalGNB", real_decoding),
+    "figure": ("All of pain_trials, high and low", figure),
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        title, rows = PARTS[part]
+        report(title, rows())
