@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.factors.ascent import State, flip_factors, select_factors
 from bayes_fmri.models.factors.calibration import (
@@ -51,7 +52,8 @@ def fit_model(
         warnings.warn("No stimulus id occurs in two domains, so they tie nothing.", stacklevel=4)
     members = _tied_tables(ties)
     problems = [make_problem(parts, tables, known, deviations) for tables in members]
-    with threads_for([block for problem in problems for block in problem.blocks], settings) as jobs:
+    jobs = threads_for([part.block for part in parts], settings)
+    with one_blas_thread():
         outer, inner = (jobs, 1) if len(problems) > 1 else (1, jobs)
         settings = replace(settings, n_jobs=inner)
         starts = map_threads(lambda problem: scout(problem, settings), problems, outer)

@@ -1,11 +1,8 @@
 """Fitting one problem: race the starts, then alternate coordinate ascent with moves."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-
-from threadpoolctl import ThreadpoolController
+from functools import partial
 
 from bayes_fmri._runtime.kernels import thread_count
 from bayes_fmri.models.factors import births, moves
@@ -34,21 +31,10 @@ class Settings:
     n_jobs: int | None
 
 
-@contextmanager
-def threads_for(blocks: list[Block], settings: Settings) -> Iterator[int]:
-    """Yield the threads to spread ``blocks`` over. BLAS gets them instead if there is one."""
+def threads_for(blocks: list[Block], settings: Settings) -> int:
+    """Return the number of threads to spread ``blocks`` over."""
     threads = thread_count(settings.n_jobs)
-    if sum(block.data.size for block in blocks) < _THREADED_SIZE * len(blocks):
-        threads = 1
-    blas = _libraries().select(user_api="blas")
-    allowed = min((library.num_threads for library in blas.lib_controllers), default=1)
-    with blas.limit(limits=1 if len(blocks) > 1 else min(threads, allowed)):
-        yield threads
-
-
-@cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
+    return threads if sum(block.data.size for block in blocks) > _THREADED_SIZE * len(blocks) else 1
 
 
 class Ascent:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import linalg
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.data.domains import check_spelling
 from bayes_fmri.models.factors import fitting
 from bayes_fmri.models.factors.confidence import left_out_within, make_domains
@@ -17,7 +18,7 @@ from bayes_fmri.models.factors.parts import levelled_codes, make_problem, prepar
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.problem import some_voxels
 from bayes_fmri.models.factors.readout import OwnEffect
-from bayes_fmri.models.factors.solver import Settings, scout, solve, threads_for
+from bayes_fmri.models.factors.solver import Settings, scout, solve
 from bayes_fmri.models.factors.targets import Numbers
 
 # Rows that must show known stimuli before a new domain is tied to them.
@@ -66,7 +67,7 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
         target = slice(model.n_targets)
         common = TargetPrior(prior.spike[target], prior.slab[target], prior.density[target])
     problem = make_problem([part], [0], known, deviations)
-    with threads_for(problem.blocks, settings):
+    with one_blas_thread():
         run = solve(problem, scout(problem, settings, link), common, settings)
         if tied is None:
             (refits,) = fitting.add_group(model, run, [part], ties)
