@@ -168,6 +168,3 @@ if __name__ == "__main__":
         compare(parser.parse_args().cache or Path(scratch))
     loaders = pain_trials, mdtb_cerebellum
     report("Adding subjects", [added_subject(load.__name__, load()) for load in loaders])
-    task = mdtb_cerebellum(targets_per_split=1)
-    merit = unit_scores(task, model_scores(task, HierarchicalLDA))["merit"]
-    report("mdtb_cerebellum, one test subject at a time", [{OURS: with_error(merit)}])
