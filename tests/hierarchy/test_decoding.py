@@ -87,6 +87,8 @@ def test_partial_fit_reaches_the_batch_estimates_and_survives_a_bad_batch():
     with pytest.warns(UserWarning, match="already holds"):
         model.partial_fit(X[subject == 3][::-1], subject[subject == 3])
     assert_allclose(model.theta_, HierarchicalNormal().fit(X, subject).theta_, atol=1e-9)
+    with pytest.raises(ValueError, match="pass them as domains="):
+        HierarchicalGNB().partial_fit(X, y, subject)
     classifier = HierarchicalGNB().partial_fit(X, y, classes=[0, 1, 2], domains=subject)
     assert (classifier.predict_proba(X, subject)[:, 2] == 0).all()
 

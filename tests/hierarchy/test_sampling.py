@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 from bayes_fmri import compare_map_mcmc
 from bayes_fmri.inference.results import count_divergences
@@ -90,18 +90,22 @@ def test_checks_have_one_entry_per_trial_and_work_in_arviz():
     draw = result.posterior.isel(chain=1, draw=7)
     age = (table["age"] - table["age"].mean()).to_numpy()[:, None]
     mean = draw["theta"].values[table["subject"], y] + age * draw["beta"].values
+    trials = np.flatnonzero(~np.isnan(X[:, :2]).all(axis=1))
+    assert result.log_likelihood["trial"].values.tolist() == trials.tolist()
     expected = np.nansum(stats.norm.logpdf(X[:, :2], mean, draw["sigma"]), axis=1)
-    assert_allclose(result.log_likelihood["observed"][1, 7], expected)
+    assert_allclose(result.log_likelihood["observed"][1, 7], expected[trials])
     copies = result.posterior_predictive["observed"]
     assert (
         copies.dims
         == result.prior_predictive["observed"].dims
         == ("chain", "draw", "trial", "feature")
     )
-    z = (X[:, :2] - copies.mean(("chain", "draw")).values) / copies.std(("chain", "draw")).values
+    z = (X[trials, :2] - copies.mean(("chain", "draw")).values) / copies.std(
+        ("chain", "draw")
+    ).values
     assert 0.6 < np.nanstd(z) < 1.1
     assert "mu[1, 0]" in az.summary(result, var_names="mu").index
-    assert az.loo(result, pointwise=True).pareto_k.shape == (len(y),)
+    assert az.loo(result, pointwise=True).pareto_k.shape == trials.shape
 
 
 def test_a_covariate_added_to_the_explicit_model_wins_the_comparison():
@@ -138,10 +142,23 @@ def test_draws_carry_the_names_of_the_fitted_attributes(method):
         assert draws.isel(chain=0, draw=0, drop=True).coords.equals(estimate.coords)
     assert float(abs(compare_map_mcmc(model, result).details["theta"]["diff"]).max()) < 1.0
     domains = subject if method == "individual" else subject + 2
-    averaged = model.predict_proba(X, domains, posterior=result)
-    assert 0 < np.abs(averaged - model.predict_proba(X, domains)).mean() < 0.02
+    agreement = model.predict(X, domains, posterior=result) == model.predict(X, domains)
+    assert agreement.mean() > 0.9
     explicit = model.to_pymc(X, y, subject, features=[7, 3], marginalize=False)
     assert explicit.named_vars_to_dims["theta"] == ("domain", "condition", "feature")
+
+
+def test_predictions_from_draws_use_their_means_and_variances():
+    X, y, subject = naive.simulate(0, n_features=3)
+    model = HierarchicalGNB("peb", variance="unknown").fit(X, y, subject)
+    result = model.sample(draws=200, random_state=0)
+    theta, sigma = result.posterior["theta"], result.posterior["sigma"]
+    sd = np.sqrt(theta.var(("chain", "draw")) + (sigma**2).mean(("chain", "draw"))).values
+    scores = stats.norm.logpdf(
+        X[:, None], theta.mean(("chain", "draw")).values[subject], sd[subject]
+    )
+    expected = special.softmax(scores.sum(axis=2), axis=1)
+    assert_allclose(model.predict_proba(X, subject, posterior=result), expected, atol=1e-10)
 
 
 def test_draws_do_not_depend_on_the_thread_count():

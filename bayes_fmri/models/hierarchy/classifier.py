@@ -181,6 +181,10 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
         lists = [self.classes_, statistics.conditions]
         if declared is not None:
             lists.append(np.asarray(declared))
+            if len(set(lists[-1].tolist())) < len(lists[-1]):
+                raise ValueError(
+                    "classes repeats a label. If these are subjects, pass them as domains=."
+                )
             check_spelling(self.classes_.tolist(), lists[-1].tolist(), "class", strict=False)
         self.classes_ = np.unique(np.concatenate(lists))
         names = self.classes_.tolist()
@@ -234,7 +238,7 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
         batch = self._read_labelled(X, y, domains, reset=False)
         rows = self._rows(batch, np.zeros(1, int))
         counts = np.zeros(self.statistics_.cell_counts.shape)
-        np.add.at(counts, (rows.domains, rows.conditions), ~np.isnan(rows.values[:, 0]))
+        np.add.at(counts, (rows.domains, rows.conditions), 1)
         if (counts > self.statistics_.cell_counts).any():
             raise ValueError("The calibration examples must be among the summarised ones.")
         return batch

@@ -209,6 +209,9 @@ class HierarchicalModel(FittedHierarchy):
             )
         batch = batch.take(slice(None), features)
         refuse_infinity(batch.values)
+        # A trial with none of these features is no observation, and would break az.loo.
+        trials = np.flatnonzero(~np.isnan(batch.values).all(axis=1))
+        batch, domains = batch.take(trials, slice(None)), domains[trials]
         noise_factor = np.sqrt(self.domain_noise_[domains, None])
         if batch.weights is not None:
             sigma = self.means_fit_.estimate("sigma").reshape(-1, statistics.n_features)
@@ -220,6 +223,7 @@ class HierarchicalModel(FittedHierarchy):
             self._standard_covariates(batch),
             noise_factor,
             self.domain_units_[domains, None],
+            trials,
         )
 
     def _to_pymc(

@@ -69,6 +69,7 @@ class Rows(NamedTuple):
     covariates: Array  # (n_examples, n_covariates) standardised
     noise_factor: Array  # broadcasts against values: each one's noise SD over sigma
     units: Array  # (n_examples, 1)
+    trials: Array  # (n_examples,) row numbers in what the user passed
 
 
 class Posterior(Protocol):

@@ -74,7 +74,7 @@ def explicit_model(
             if design.n_covariates:
                 mean += rows.covariates @ slopes
             noise = pt.broadcast_to(sigma.reshape(sigma_grid), grid)[cells] * rows.noise_factor
-            observe(rows.values, rows.units * mean, rows.units * noise, axes, mean_hook)
+            observe(rows, rows.units * mean, rows.units * noise, axes, mean_hook)
     return model
 
 
@@ -83,9 +83,10 @@ def record(name: str, value: Any, axes: Axes, dims: Dims) -> None:
     pm.Deterministic(name, value.reshape(axes.shape(dims)), dims=axes.dims(dims) or None)
 
 
-def observe(values: Array, mean: Any, sd: Any, axes: Axes, mean_hook: MeanHook | None) -> None:
+def observe(rows: Rows, mean: Any, sd: Any, axes: Axes, mean_hook: MeanHook | None) -> None:
     """Add the normal likelihood of (trial, feature) values. A trial is one observation."""
-    pm.modelcontext(None).add_coord("trial", np.arange(len(values)))
+    values = rows.values
+    pm.modelcontext(None).add_coord("trial", rows.trials)
     shape = (len(values), *axes.shape(("feature",)))
     mean, sd = mean.reshape(shape), sd.reshape(shape)
     if mean_hook is not None:

@@ -94,7 +94,7 @@ def sample_fit(
 
     coords = {"chain": np.arange(request.chains), "draw": np.arange(request.draws), **axes.coords}
     if rows is not None:
-        coords["trial"] = np.arange(len(rows.values))
+        coords["trial"] = rows.trials
     labelled = Axes(coords)
 
     def dataset(arrays: dict[str, Array], dims: dict[str, Dims]) -> xr.Dataset:
