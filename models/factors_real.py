@@ -146,8 +146,11 @@ def other_data():
     ]:
         task, scores = load(), []
         logistic = make_pipeline(StandardScaler(), LogisticRegression(C=1 / penalty, max_iter=1000))
-        # Two of the six large splits, which test 8 subjects, keep this short.
-        for train, test in task.splits[:: 3 if load is decoder_tasks.mdtb_cerebellum else 1]:
+        if load is decoder_tasks.mdtb_cerebellum:  # One split, of every third subject, is enough.
+            halves = np.concatenate([test for _, test in task.splits])
+            test = np.sort(halves[np.isin(task.units[halves], np.unique(task.units)[::3])])
+            task.splits = [(np.setdiff1d(np.arange(len(task.y)), test), test)]
+        for train, test in task.splits:
             model = SparseFactorClassifier(effects=task.effects)
             model.fit(task.X[train], task.y[train], task.domains.iloc[train])
             predicted = {
