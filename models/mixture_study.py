@@ -4,9 +4,7 @@ import sys
 
 import numpy as np
 import pandas as pd
-from sklearn.decomposition import PCA
 from sklearn.metrics import log_loss
-from sklearn.mixture import BayesianGaussianMixture
 
 from bayes_fmri.models import DomainMixture, HierarchicalGNB
 from bayes_fmri.plotting import plot_coclustering
@@ -39,30 +37,16 @@ DECODING = {
 }
 
 
-def cell_means(data):
-    return pd.DataFrame(data.X).groupby([data.subject, data.y]).mean().unstack().to_numpy()
-
-
-def peer_labels(data, n_components=8):
-    """scikit-learn's Dirichlet-process mixture on five principal components of the cell means."""
-    scores = PCA(5, random_state=0).fit_transform(cell_means(data))
-    peer = BayesianGaussianMixture(
-        n_components=n_components, covariance_type="tied", max_iter=500, n_init=3, random_state=0
-    )
-    return peer.fit_predict(scores)
-
-
 def recovery(n_seeds=5):
     for name, settings in VARIATION.items():
         row = {"variation": name}
         for sizes in ((24,), (12, 8, 4)):
-            right = np.zeros(2, int)
+            right = 0
             for seed in FIRST_SEED + np.arange(n_seeds):
                 data = plant(sizes, **settings, seed=seed)
                 model = DomainMixture().fit(data.X, data.y, domains=data.subject)
-                for index, labels in enumerate((model.labels_.values, peer_labels(data))):
-                    right[index] += np.array_equal(pd.factorize(labels)[0], data.labels)
-            row |= {f"{len(sizes)} planted": right[0], f"{len(sizes)} planted, peer": right[1]}
+                right += np.array_equal(model.labels_, data.labels)
+            row[f"{len(sizes)} planted"] = right
         yield row
 
 

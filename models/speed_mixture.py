@@ -2,13 +2,14 @@
 
 import numpy as np
 import pandas as pd
+from sklearn.decomposition import PCA
+from sklearn.mixture import BayesianGaussianMixture
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
 from bayes_fmri.models import DomainMixture, HierarchicalGNB
 from benchmarks.harness import peak_megabytes, report, seconds
-from models.mixture_study import peer_labels
 from tests.mixture.planted import plant
 
 INPUTS = {
@@ -29,7 +30,13 @@ def make_study(sizes, n_features, n_trials, n_classes=2):
 
 
 def fit_peer(data):
-    clusters = peer_labels(data, n_components=min(8, len(data.labels)))[data.subject]
+    """A Dirichlet-process mixture on five principal components of the cell means, then GNBs."""
+    means = pd.DataFrame(data.X).groupby([data.subject, data.y]).mean().to_numpy()
+    scores = PCA(5, random_state=0).fit_transform(means.reshape(len(data.labels), -1))
+    mixture = BayesianGaussianMixture(
+        n_components=min(8, len(scores)), covariance_type="tied", max_iter=500, random_state=0
+    )
+    clusters = mixture.fit_predict(scores)[data.subject]
     return [GaussianNB().fit(data.X[clusters == k], data.y[clusters == k]) for k in set(clusters)]
 
 

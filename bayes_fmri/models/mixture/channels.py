@@ -40,6 +40,8 @@ class Channel:
         Observed, and expected within a cluster up to a factor. A typical own variance is 1.
     fixed : ndarray of shape (n, n_fixed)
     n_effective : float
+    is_gradient : bool
+        True where each domain has one value, its score on a gradient.
     """
 
     name: str
@@ -48,6 +50,7 @@ class Channel:
     covariance: Array
     fixed: Array
     n_effective: float
+    is_gradient: bool = False
 
     @property
     def separations(self) -> Array:
@@ -117,18 +120,15 @@ def fit_channels(
     n_effective = _n_effective(np.vdot(judged.product, judged.product.T), judged.rank, most)
     fixed = np.column_stack([profiles.fixed, *found])
     main = Channel(profiles.name, profiles.domains, gram, within.covariance, fixed, n_effective)
-    single = replace(main, fixed=profiles.fixed, n_effective=1.0)
-    return [main] + [
-        replace(single, name=f"{main.name} gradient {number}", gram=np.outer(scores, scores))
-        for number, scores in enumerate(found, 1)
-    ]
+    single = replace(main, fixed=profiles.fixed, n_effective=1.0, is_gradient=True)
+    return [main] + [replace(single, gram=np.outer(scores, scores)) for scores in found]
 
 
 def drop_repeats(channels: list[Channel], n_domains: int) -> list[Channel]:
     """Count a gradient once, though it shows in both baselines and patterns, as a gain does."""
     kept, seen = [], np.ones((n_domains, 1))
     for channel in channels:
-        if "gradient" in channel.name:
+        if channel.is_gradient:
             scores = np.zeros(n_domains)
             scores[channel.domains] = channel.gram[channel.gram.diagonal().argmax()]
             new = scores - seen @ np.linalg.lstsq(seen, scores)[0]

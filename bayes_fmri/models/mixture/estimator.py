@@ -127,8 +127,10 @@ class DomainMixture(HierarchicalGNB):
         rows = super().summary()
         rows["cluster sizes"] = ", ".join(map(str, np.bincount(self.means_fit_.labels)))
         rows["P(one cluster)"] = f"{float(self.n_clusters_probabilities_[0]):.3f}"
-        for channel in self.means_fit_.channels:
+        main = [channel for channel in self.means_fit_.channels if not channel.is_gradient]
+        for channel in main:
             rows[f"effective values, {channel.name}"] = f"{channel.n_effective:,.0f}"
+        rows["gradients"] = len(self.means_fit_.channels) - len(main)
         return rows
 
     def map_estimates(self, posterior: "xr.Dataset") -> "xr.Dataset":
