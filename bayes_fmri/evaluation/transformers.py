@@ -178,7 +178,7 @@ class TrialNormalizer(_Transformer):
         trials = _by_volume(values, 1 if self.across == "both" else self.n_volumes)
         trials = trials.swapaxes(1, 2) if self.across == "time" else trials
         series = np.ascontiguousarray(trials).reshape(-1, trials.shape[2])
-        scored = np.empty_like(series)
+        scored: Array = np.empty_like(series)
         map_threads(
             lambda rows: _zscore_rows(series[rows], scored[rows]),
             blocks(len(series), _BLOCK_VALUES // series.shape[1]),
