@@ -40,11 +40,11 @@ def pain_trials():
     return Task(X, y, pd.DataFrame({"subject": subject}), "subject", splits, subject)
 
 
-def mdtb_cerebellum(targets_per_split=4):
-    """29 conditions. Test the second half of a few subjects at a time; train on the rest."""
+def mdtb_cerebellum():
+    """29 conditions. Test the second half of four subjects at a time; train on the rest."""
     data = load_arrays("mdtb_cerebellum")
     subject, second_half = data["subject"], data["run"] == data["run"].max()
-    batches = np.unique(subject).reshape(-1, targets_per_split)
+    batches = np.unique(subject).reshape(-1, 4)
     tests = [np.isin(subject, batch) & second_half for batch in batches]
     splits = [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tests]
     domains = pd.DataFrame({"subject": subject})
