@@ -54,7 +54,7 @@ def power(n_scans, repeats=20):
 if __name__ == "__main__":
     cases = [("AR(1)", False), *((process, True) for process in PROCESSES)]
     title = "Share of stationary data sets with any group significant at 5%"
-    report(f"{title}: one scan", [false_positives(*case, 1, 600, 6, 100) for case in cases])
+    report(f"{title}: one scan", [false_positives(*case, 1, 600, 6, 40) for case in cases])
     report(f"{title}: ten scans", [false_positives(*case, 10, 200, 6, 40) for case in cases])
     report(f"{title}: many regions", [false_positives(*case, 3, 150, 40, 40) for case in cases[:2]])
     report("Share of runs that find a planted triple", [power(n) for n in (1, 2, 5)])
