@@ -5,14 +5,14 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import joblib
-from threadpoolctl import ThreadpoolController
 
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.progress import track
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -100,10 +100,5 @@ def map_files(
     # the function stays with the scheduler, which can then run the task again elsewhere.
     tasks = (joblib.delayed(partial(function, item))() for item in items)
     # The files run in parallel, and BLAS threads that spin between products would take their cores.
-    with _thread_pools().limit(limits=1 if n_jobs != 1 else None):
+    with nullcontext() if n_jobs == 1 else one_blas_thread():
         yield from track(parallel(tasks), description, total=len(items))
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
