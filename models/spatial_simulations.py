@@ -10,7 +10,7 @@ from bayes_fmri.models import HierarchicalGNB
 from benchmarks.harness import report
 from benchmarks.spatial import Brain, trials
 
-SUBJECTS, REPEATS, SEEDS = 10, 4, 4
+SUBJECTS, REPEATS, SEEDS = 10, 4, 5
 POPULATION_SD, SUBJECT_SD = 0.4, 0.25
 
 
@@ -46,7 +46,7 @@ def coverage(brain):
         root = (kappa + eigenvalues) ** (-order / 2)
         root = (root / np.sqrt(np.mean(root**2)))[:, None] * vectors.T
         covered, learnt = [], []
-        for seed in range(SEEDS):
+        for seed in range(2 * SEEDS):
             rng = np.random.default_rng(seed)
             mu, theta, noise = simulate(
                 brain,

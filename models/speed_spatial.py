@@ -60,7 +60,7 @@ def race(name, mask, train, test):
 def spacenet():
     (maps, mask), rng, results = load(), np.random.default_rng(0), []
     held_out = np.tile(np.arange(24) >= 16, (2, 1))
-    for pair in (rng.choice(29, 2, replace=False) for _ in range(8)):
+    for pair in (rng.choice(29, 2, replace=False) for _ in range(6)):
         problem = rows(maps[:, :, pair], ~held_out), rows(maps[:, :, pair], held_out)
         results.append(race("mdtb_cerebellum, {} against {}".format(*pair), mask, *problem))
     mean = pd.DataFrame(results).mean(numeric_only=True)

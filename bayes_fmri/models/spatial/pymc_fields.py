@@ -88,7 +88,6 @@ class Fields:
             return np.asarray(mean + sd * basis.filter(white, lambda at: noise(at)[:, None] ** 0.5))
 
         model = pm.modelcontext(None)
-        model.add_coord("trial", np.arange(len(values)))
         has_every_feature = len(model.coords["feature"]) == values.shape[1]
         pm.CustomDist(
             "observed",

@@ -57,6 +57,7 @@ class SpatialPosterior:
                 record(name, maps, self.axes, fit.dims[name])
             if rows is None:
                 return model
+            model.add_coord("trial", rows.trials)
             n_conditions = fit.system.design.n_conditions
             sums = fit.cell_sums[rows.domains * n_conditions + rows.conditions]
             mean = rows.units * (sums + rows.covariates @ fit.fixed_sums[n_conditions:]) @ effects
