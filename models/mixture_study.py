@@ -8,6 +8,7 @@ from sklearn.metrics import log_loss
 
 from bayes_fmri.models import DomainMixture, HierarchicalGNB
 from bayes_fmri.plotting import plot_coclustering
+from benchmarks.datasets import load_arrays
 from benchmarks.harness import report
 from models import decoder_tasks
 from tests.mixture.planted import plant
@@ -82,8 +83,17 @@ def planted_decoding(n_seeds=5):
             yield {"data": name, "subjects": who, **compared(*pair)}
 
 
+def pain_trials():
+    """Six folds, each of which tests whole runs of some subjects."""
+    task, data = decoder_tasks.pain_trials(), load_arrays("pain_trials")
+    run = np.unique(data["run"][data["y"] != "mid"], return_inverse=True)[1]
+    fold = (run + np.unique(task.units, return_inverse=True)[1]) % 6
+    task.splits = [(fold != k, fold == k) for k in range(6)]
+    return task
+
+
 def real_decoding():
-    for load in (decoder_tasks.pain_trials, decoder_tasks.mdtb_cerebellum):
+    for load in (pain_trials, decoder_tasks.mdtb_cerebellum):
         task = load()
         classes, truth = np.unique(task.y, return_inverse=True)
         chances, n_clusters = np.full((2, len(truth), len(classes)), np.nan), []
