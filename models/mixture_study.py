@@ -11,7 +11,7 @@ from bayes_fmri.plotting import plot_coclustering
 from benchmarks.datasets import load_arrays
 from benchmarks.harness import report
 from models import decoder_tasks
-from tests.mixture.planted import plant
+from models.mixture_planted_data import plant
 
 # Seeds below this were used while the method was designed.
 FIRST_SEED = 100

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 
 from bayes_fmri.models import DomainMixture, HierarchicalGNB
 from benchmarks.harness import peak_megabytes, report, seconds
-from tests.mixture.planted import plant
+from models.mixture_planted_data import plant
 
 INPUTS = {
     "6 subjects x 20 trials x 300": ((3, 3), 300, 10),

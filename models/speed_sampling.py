@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import nutpie
 import pymc as pm
 

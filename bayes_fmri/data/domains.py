@@ -147,8 +147,10 @@ def encode(values: Array, what: str) -> tuple[Array, Array]:
     return distinct[order], np.argsort(order)[codes]
 
 
-def check_spelling(known: Iterable[Any], seen: Iterable[Any], what: str, strict: bool = True) -> None:
-    """Refuse a new label of another type or, if ``strict``, like a known one but for spelling."""
+def check_spelling(
+    known: Iterable[Any], seen: Iterable[Any], what: str, strict: bool = True
+) -> None:
+    """Refuse a new label of another type or, if ``strict``, a known one spelt another way."""
     known = set(known)
     new = [value for value in dict.fromkeys(seen) if value not in known]
     if not new or not known:

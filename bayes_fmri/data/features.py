@@ -36,7 +36,7 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
             check_array(X.to_numpy(), dtype=_FLOATS, ensure_all_finite=False, estimator=estimator)
         )
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(float).filled(np.nan)
+        X = np.ma.filled(X.astype(float), np.nan)
     small_integers = isinstance(X, np.ndarray) and X.dtype.kind in "iub" and X.itemsize <= 2
     dtype = np.float32 if small_integers else _FLOATS
     return np.asarray(

@@ -71,7 +71,7 @@ def _summarize_rows(rows: Array, half: int, scores: Array, prob: float) -> list[
         return np.asarray(low + (position - below) * (high - low))
 
     def half_width(reach: float | Array) -> Array:
-        return np.asarray(quantile(0.5 + reach) - quantile(0.5 - reach)) / 2
+        return np.asarray((quantile(0.5 + reach) - quantile(0.5 - reach)) / 2)
 
     median = quantile(0.5)
     n_tail = int(min(total / 5, 3 * np.sqrt(total))) + 1

@@ -106,7 +106,7 @@ class HierarchicalGNB(HierarchicalClassifier):
             raise ValueError("calibration is empty. Pass the examples of a few training domains.")
         self.left_out_ = LeftOut.join(parts)
         self.calibrated_on_ = float(self.statistics_.cell_counts.sum())
-        n_varying = max(np.count_nonzero(self.means_fit_.estimate("sigma") > 0), 1)
+        n_varying = int((self.means_fit_.estimate("sigma") > 0).sum()) or 1
         self.tempering_ = Tempering.learn(self.left_out_, self._log_priors(), n_varying)
 
     def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:

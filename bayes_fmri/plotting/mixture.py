@@ -47,7 +47,11 @@ def plot_coclustering(model: DomainMixture, *, ax: Axes | None = None) -> Figure
     image = ax.imshow(together[np.ix_(order, order)], vmin=0, vmax=1, cmap="Blues")
     sizes = np.bincount(labels)
     for corner, size in zip(np.cumsum(sizes) - sizes - 0.5, sizes, strict=True):
-        ax.add_patch(Rectangle((corner, corner), size, size, fill=False, color="C1", clip_on=False))
+        ax.add_patch(
+            Rectangle(
+                (corner, corner), float(size), float(size), fill=False, color="C1", clip_on=False
+            )
+        )
     ticks = np.arange(0, n_domains, -(-n_domains // _MOST_NAMED))
     names = [str(name) for name in coclustering["domain"].values[order[ticks]]]
     ax.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)

@@ -6,8 +6,8 @@ from bayes_fmri.models import DomainMixture
 from bayes_fmri.models.mixture.channels import lay_out
 from bayes_fmri.models.mixture.partitions import Partitions
 from bayes_fmri.plotting import plot_coclustering
+from models.mixture_planted_data import plant
 from tests.mixture import naive
-from tests.mixture.planted import plant
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -3,8 +3,8 @@ import pytest
 
 from bayes_fmri import load
 from bayes_fmri.models import DomainMixture, HierarchicalGNB
+from models.mixture_planted_data import plant
 from tests.mixture import naive
-from tests.mixture.planted import plant
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -5,7 +5,7 @@ from bayes_fmri import compare_map_mcmc
 from bayes_fmri.inference.results import get_group
 from bayes_fmri.inference.summaries import summarize
 from bayes_fmri.models import DomainMixture
-from tests.mixture.planted import plant
+from models.mixture_planted_data import plant
 
 FEATURES = [0, 1]
 

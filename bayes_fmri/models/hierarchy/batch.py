@@ -48,7 +48,7 @@ class Batch:
     @property
     def cells(self) -> Array:
         """Each example's position in the flattened domain x condition grid."""
-        return self.domains.codes * len(self.conditions) + self.condition_codes
+        return np.asarray(self.domains.codes * len(self.conditions) + self.condition_codes)
 
     def take(self, rows: slice | Array, features: slice | Array) -> "Batch":
         """Some examples and features, on the same grid. At least one of the two is a slice."""

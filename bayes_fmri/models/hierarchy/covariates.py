@@ -43,7 +43,7 @@ class CovariateMoments:
         cls, batch: Batch, cell_rows: Sequence[Array], counts: Array, means: Array
     ) -> "CovariateMoments":
         """Moments of the rows of each cell, given the features' ``counts`` and ``means``."""
-        moments = cls.zeros(batch.covariate_keys, *counts.shape, means.shape[1])
+        moments = cls.zeros(batch.covariate_keys, len(counts), counts.shape[1], means.shape[1])
         for cell, rows in enumerate(cell_rows):
             if not len(rows):
                 continue

@@ -97,7 +97,7 @@ class Design:
         return self.n_conditions + self.n_covariates
 
     def elimination_order(self) -> list[int]:
-        """The type with most levels first, deviations before offsets, which keeps the fill small."""
+        """Most levels first, and deviations before offsets, which keeps the fill small."""
         sizes, parts = self.sizes.tolist(), self.components
         per_type = {c.columns: n for c, n in zip(parts, sizes, strict=True) if not c.per_condition}
         return sorted(

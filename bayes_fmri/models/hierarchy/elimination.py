@@ -139,7 +139,7 @@ def substitute(pattern: Pattern, factor: Array, coefficients: Array) -> None:
 
 @kernel(fastmath=REORDER)
 def invert(pattern: Pattern, factor: Array) -> None:
-    """Overwrite ``factor`` with the entries of A's inverse on its pattern (Takahashi's recursion)."""
+    """Overwrite ``factor`` with A's inverse on its pattern (Takahashi's recursion)."""
     starts, rows, width = pattern.starts, pattern.rows, factor.shape[1]
     longest = 0
     for column in range(len(starts) - 1):

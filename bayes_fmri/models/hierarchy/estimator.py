@@ -78,7 +78,7 @@ class HierarchicalModel(FittedHierarchy):
     def _blank(self) -> Self:
         """An unfitted twin. Fits happen on it, so one that fails leaves this model as it was."""
         blank = object.__new__(type(self))
-        vars(blank).update({name: v for name, v in vars(self).items() if not name.endswith("_")})
+        blank.__dict__ = {name: v for name, v in vars(self).items() if not name.endswith("_")}
         return blank
 
     def _adopt(self, other: Self, started: float) -> Self:

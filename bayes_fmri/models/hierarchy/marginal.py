@@ -1,6 +1,7 @@
 """The default fit: variances at the mode of their marginal posterior, means in closed form."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -96,7 +97,7 @@ class MarginalFit:
         """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the variances."""
         solution, n_conditions = self.solution, self.system.design.n_conditions
         noise = solution.noise
-        values = {
+        estimates: dict[str, Callable[[], Array]] = {
             "theta": lambda: solution.theta,
             "theta_sd": lambda: np.sqrt(noise * np.maximum(solution.spread - 1, 0)),
             "mu": lambda: solution.fixed[:n_conditions],
@@ -104,8 +105,8 @@ class MarginalFit:
             "beta": lambda: solution.fixed[n_conditions:] * self.basis.scale[:, None],
             "tau": lambda: np.sqrt(noise * np.exp(solution.log_ratios)),
             "sigma": lambda: np.sqrt(noise),
-        }[name]()
-        return np.where(self.statistics.counts.any(axis=(0, 1)), values, np.nan)
+        }
+        return np.where(self.statistics.counts.any(axis=(0, 1)), estimates[name](), np.nan)
 
     def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:
         """The predictive distribution of the fitted domains, followed by the new ones.

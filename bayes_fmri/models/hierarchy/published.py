@@ -231,11 +231,15 @@ def median_variance(statistics: CellStatistics) -> Array:
 
 def _per_class(statistics: CellStatistics) -> CellStatistics:
     """One condition, with every (class, feature) as a feature."""
-    n_domains = len(statistics.domains)
-    counts = statistics.counts + np.zeros(statistics.means.shape)
-    arrays = (a.reshape(n_domains, 1, -1) for a in (counts, statistics.means, statistics.squares))
+    arrays = (
+        statistics.counts + np.zeros(statistics.means.shape),
+        statistics.means,
+        statistics.squares,
+    )
+    counts, means, squares = (array.reshape(len(array), 1, -1) for array in arrays)
+    one_condition = statistics.conditions[:1]
     return CellStatistics(
-        statistics.effects, statistics.domains, statistics.conditions[:1], *arrays
+        statistics.effects, statistics.domains, one_condition, counts, means, squares
     )
 
 

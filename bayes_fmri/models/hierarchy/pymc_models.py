@@ -199,7 +199,7 @@ def _eliminate(system: System, log_ratios: Any) -> tuple[Any, Any]:
 
 
 def _gram(weights: Any, columns: Any) -> Any:
-    """``sum over rows of weight * column * column'`` for each feature: (column, column, feature)."""
+    """The weighted products of columns, summed over rows: (column, column, feature)."""
     if columns.type.shape[1] <= _UNROLLED_SIZE:
         return ((weights[:, None] * columns)[:, :, None] * columns[:, None]).sum(axis=0)
     weighted = (weights[:, None] * columns).transpose(2, 1, 0)

@@ -101,7 +101,7 @@ class Quadrature:
 def integrate_contrast(
     system: System, weights: Array, threshold: float, n_jobs: int | None
 ) -> ContrastMoments:
-    """The posterior of a contrast of the fixed effects: for each feature, a mixture of Student-ts."""
+    """The posterior of a contrast of the fixed effects: per feature, a mixture of Student-ts."""
     prior, n_conditions = system.prior, system.design.n_conditions
     n_nodes = 1024 if prior.flat_power else 64 << min(len(prior.location), 4)
     quadrature = Quadrature(system, n_nodes)

@@ -117,7 +117,7 @@ def fit_channels(
             found += sliced[: max(room, 0)]
             within = residuals(clusters) if len(sliced) <= room else residuals()
     judged = within if within.rank > 1 and within.scale > 0 else overall
-    n_effective = _n_effective(np.vdot(judged.product, judged.product.T), judged.rank, most)
+    n_effective = _n_effective(float(np.vdot(judged.product, judged.product.T)), judged.rank, most)
     fixed = np.column_stack([profiles.fixed, *found])
     main = Channel(profiles.name, profiles.domains, gram, within.covariance, fixed, n_effective)
     single = replace(main, fixed=profiles.fixed, n_effective=1.0, is_gradient=True)
@@ -263,7 +263,9 @@ def _sliced_gradients(
     excess = gram - within.scale * within.covariance
     scores = excess @ weights
     totals, directions = np.linalg.eigh(scores.T @ overall.precision @ scores)
-    n_effective = _n_effective(np.vdot(within.product, within.product.T), max(within.rank, 2), most)
+    n_effective = _n_effective(
+        float(np.vdot(within.product, within.product.T)), max(within.rank, 2), most
+    )
     by_chance = 6 * overall.rank / n_effective * within.scale**2
     sliced, stronger = [], np.empty((len(gram), 0))
     for total, along in zip(totals[::-1], (scores @ directions).T[::-1], strict=True):

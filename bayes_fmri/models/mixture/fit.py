@@ -108,7 +108,7 @@ class MixtureFit:
         if name == "coclustering":
             return self.partitions.coclustering()
         if name in ("cluster", "n_clusters"):
-            return self.labels if name == "cluster" else self.partitions.n_clusters[0]  # type: ignore[no-any-return]
+            return self.labels if name == "cluster" else self.partitions.n_clusters[0]
         if name in ("tau", "sigma") or not self.labels.any():
             return self.best.estimate(name)
         of = name.removesuffix("_sd")
