@@ -2,8 +2,8 @@
 
     python -m models.decoder_accuracy [--cache FOLDER]
 
-The tuned peers take about ten minutes. With ``--cache``, each method's scores are kept in the
-folder and reused; delete a file to compute it again.
+It takes about fifteen minutes, mostly for the tuned peers. With ``--cache``, each method's scores
+are kept in the folder and reused; delete a file to compute it again.
 """
 
 import argparse
@@ -109,7 +109,7 @@ def compare(cache):
         name, task = load.__name__, load()
         scores = {}
         for label, make in MODELS.items():
-            if make is SparseFactorClassifier and task.X.size > 100_000:
+            if make is SparseFactorClassifier and len(task.X) > 500:
                 continue  # models.factors_real runs it on fewer splits of larger data.
             path = cache / f"{name} {label}.npz"
             scores |= cached(path, lambda t=task, m=make, k=label: {k: model_scores(t, m)})
