@@ -17,35 +17,43 @@ class GridDraws(NamedTuple):
     slopes: Array  # (n_draws, n_covariates, n_features) on the standardised covariates
 
 
-def pointwise_log_likelihood(draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
-    """Of shape (n_draws, n_examples): a trial's features count as one observation.
+class IndependentChecks:
+    """The checks of a posterior whose noise is independent across features."""
 
-    Missing values and constant features add nothing.
-    """
-    scale = rows.units * rows.noise_factor + np.zeros(rows.values.shape)
-    values = np.ascontiguousarray(rows.values / rows.units, float)
-    precision = np.where(np.isnan(values), 0.0, (rows.units / scale) ** 2)
-    placed = rows._replace(values=np.nan_to_num(values), noise_factor=precision)
-    used = (precision > 0) & (draws.sigma[0] > 0).any(axis=(0, 1))
-    constant = np.log(np.sqrt(2 * np.pi) * scale, where=used, out=np.zeros(scale.shape)).sum(axis=1)
-    parts = map_threads(
-        lambda block: _log_likelihood(GridDraws(*(part[block].copy() for part in draws)), placed),
-        blocks(len(draws.theta), 100),
-        n_jobs,
-    )
-    return np.asarray(np.concatenate(parts) - constant)
+    def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
+        """Of shape (n_draws, n_examples): a trial's features count as one observation.
 
+        Missing values and constant features add nothing.
+        """
+        scale = rows.units * rows.noise_factor + np.zeros(rows.values.shape)
+        values = np.ascontiguousarray(rows.values / rows.units, float)
+        precision = np.where(np.isnan(values), 0.0, (rows.units / scale) ** 2)
+        placed = rows._replace(values=np.nan_to_num(values), noise_factor=precision)
+        used = (precision > 0) & (draws.sigma[0] > 0).any(axis=(0, 1))
+        constant = np.log(np.sqrt(2 * np.pi) * scale, where=used, out=np.zeros(scale.shape)).sum(
+            axis=1
+        )
+        parts = map_threads(
+            lambda block: _log_likelihood(
+                GridDraws(*(part[block].copy() for part in draws)), placed
+            ),
+            blocks(len(draws.theta), 100),
+            n_jobs,
+        )
+        return np.asarray(np.concatenate(parts) - constant)
 
-def replicate(draws: GridDraws, rows: Rows, rng: np.random.Generator) -> Array:
-    """New data like ``rows``, of shape (n_draws, n_examples, n_features)."""
-    sigma = np.broadcast_to(draws.sigma, draws.theta.shape)
-    cells = rows.domains, rows.conditions
-    copies = rng.standard_normal((len(sigma), *rows.values.shape))
-    for copy, theta, noise, slopes in zip(copies, draws.theta, sigma, draws.slopes, strict=True):
-        copy *= noise[cells] * rows.noise_factor
-        copy += theta[cells] + rows.covariates @ slopes
-        copy *= rows.units
-    return copies
+    def replicate(self, draws: GridDraws, rows: Rows, rng: np.random.Generator) -> Array:
+        """New data like ``rows``, of shape (n_draws, n_examples, n_features)."""
+        sigma = np.broadcast_to(draws.sigma, draws.theta.shape)
+        cells = rows.domains, rows.conditions
+        copies = rng.standard_normal((len(sigma), *rows.values.shape))
+        for copy, theta, noise, slopes in zip(
+            copies, draws.theta, sigma, draws.slopes, strict=True
+        ):
+            copy *= noise[cells] * rows.noise_factor
+            copy += theta[cells] + rows.covariates @ slopes
+            copy *= rows.units
+        return copies
 
 
 @kernel(fastmath=REORDER)

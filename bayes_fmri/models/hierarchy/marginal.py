@@ -9,19 +9,17 @@ from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.modes import Solution, solve
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
-from bayes_fmri.models.hierarchy.protocols import THETA, Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 
 _MOST_STEPS = 500
 
 
 @dataclass(frozen=True)
-class MarginalFit:
+class MarginalFit(FittedSystem):
     """A system and its solution."""
 
     system: System
@@ -73,25 +71,9 @@ class MarginalFit:
         return cls(system, solution), sum(failures)
 
     @property
-    def statistics(self) -> CellStatistics:
-        """What was fitted."""
-        return self.system.statistics
-
-    @property
-    def basis(self) -> CovariateBasis:
-        """The covariate columns."""
-        return self.system.basis
-
-    @property
-    def effect_names(self) -> list[str]:
-        """The variance components."""
-        return [component.name for component in self.system.design.components]
-
-    @property
     def dims(self) -> dict[str, Dims]:
         """The dimensions of each estimate."""
-        dims = {"theta": THETA, "mu": THETA[1:], "tau": ("effect", "feature"), "sigma": THETA[2:]}
-        return dims | ({"beta": ("covariate", "feature")} if self.basis.names else {})
+        return self.system.dims
 
     def estimate(self, name: str) -> Array:
         """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the variances."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
     Equations,
@@ -22,7 +23,7 @@ from bayes_fmri.models.hierarchy.system import System
 
 
 @dataclass(frozen=True)
-class SystemPosterior:
+class SystemPosterior(IndependentChecks):
     """The posterior of a system, with the axes and dims that its variables are given."""
 
     system: System

@@ -14,6 +14,8 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 if TYPE_CHECKING:
     import xarray as xr
 
+    from bayes_fmri.models.hierarchy.checks import GridDraws
+
 Dims: TypeAlias = tuple[str, ...]
 MeanHook: TypeAlias = Callable[[Any], Any]
 
@@ -86,6 +88,12 @@ class Posterior(Protocol):
 
     def exact_draws(self, n_draws: int, rng: np.random.Generator) -> dict[str, Array]:
         """Independent draws."""
+
+    def pointwise_log_likelihood(self, draws: "GridDraws", rows: Rows, n_jobs: int | None) -> Array:
+        """Of shape (n_draws, n_examples)."""
+
+    def replicate(self, draws: "GridDraws", rows: Rows, rng: np.random.Generator) -> Array:
+        """New data like ``rows``."""
 
 
 class MeansFit(Protocol):

@@ -11,7 +11,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.inference.results import Groups, to_result, warn_unless_converged
 from bayes_fmri.inference.samplers import check_counts, draw_prior, run_nuts
-from bayes_fmri.models.hierarchy.checks import GridDraws, pointwise_log_likelihood, replicate
+from bayes_fmri.models.hierarchy.checks import GridDraws
 from bayes_fmri.models.hierarchy.protocols import THETA, Axes, Dims, MeansFit, Rows
 
 SAMPLERS = ("exact", "nutpie", "numpyro", "pymc")
@@ -111,12 +111,10 @@ def sample_fit(
         observed = ("trial", "feature")
         groups["observed_data"] = xr.Dataset({"observed": labelled.label(rows.values, observed)})
         if request.log_likelihood:
-            # A posterior whose features are not independent brings its own two checks.
-            likelihood = getattr(posterior, "pointwise_log_likelihood", pointwise_log_likelihood)
-            values = likelihood(grid, rows, n_jobs)
+            values = posterior.pointwise_log_likelihood(grid, rows, n_jobs)
             groups["log_likelihood"] = dataset({"observed": values}, {"observed": ("trial",)})
         if request.posterior_predictive:
-            values = getattr(posterior, "replicate", replicate)(grid, rows, rng)
+            values = posterior.replicate(grid, rows, rng)
             groups["posterior_predictive"] = dataset({"observed": values}, {"observed": observed})
     return to_result(groups, sampler=request.sampler, sampling_seconds=seconds)
 

@@ -14,6 +14,7 @@ from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.design import Design, Pattern
 from bayes_fmri.models.hierarchy.elimination import LANES, Equations
 from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior
+from bayes_fmri.models.hierarchy.protocols import THETA, Dims
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
 Result = TypeVar("Result")
@@ -46,6 +47,12 @@ class System:
     def pattern(self) -> Pattern:
         """The design's sparsity pattern."""
         return self.design.pattern
+
+    @property
+    def dims(self) -> dict[str, Dims]:
+        """The dimensions of each estimate."""
+        dims = {"theta": THETA, "mu": THETA[1:], "tau": ("effect", "feature"), "sigma": THETA[2:]}
+        return dims | ({"beta": ("covariate", "feature")} if self.basis.names else {})
 
     @cached_property
     def equations(self) -> Equations:
@@ -94,3 +101,24 @@ class System:
         size = LANES * int(np.clip(2**22 // work, 1, 64))
         spans = blocks(self.statistics.n_features, size)
         return map_threads(lambda span: function(span.start, span.stop), spans, n_jobs)
+
+
+class FittedSystem:
+    """What every ``MeansFit`` that holds a system says about it."""
+
+    system: System
+
+    @property
+    def statistics(self) -> CellStatistics:
+        """What was fitted."""
+        return self.system.statistics
+
+    @property
+    def basis(self) -> CovariateBasis:
+        """The covariate columns."""
+        return self.system.basis
+
+    @property
+    def effect_names(self) -> list[str]:
+        """The variance components."""
+        return [component.name for component in self.system.design.components]

@@ -3,22 +3,18 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 from bayes_fmri.models.lda.covariance import Covariance
 from bayes_fmri.models.lda.posterior import CorrelatedPosterior
 
 
 @dataclass(frozen=True)
-class CorrelatedFit:
+class CorrelatedFit(FittedSystem):
     """A ``MarginalFit`` whose draws are correlated across features.
 
     Decoding needs no feature's own variances, so they are found when someone first asks.
@@ -34,24 +30,9 @@ class CorrelatedFit:
         return MarginalFit.at_mode(self.system, self.n_jobs)
 
     @property
-    def statistics(self) -> CellStatistics:
-        """What was fitted."""
-        return self.system.statistics
-
-    @property
-    def basis(self) -> CovariateBasis:
-        """The covariate columns."""
-        return self.system.basis
-
-    @property
-    def effect_names(self) -> list[str]:
-        """The variance components."""
-        return [component.name for component in self.system.design.components]
-
-    @cached_property
     def dims(self) -> dict[str, Dims]:
         """The dimensions of each estimate."""
-        return MarginalFit.at_mode(self.system.select(np.zeros(1, int)), 1).dims
+        return self.system.dims
 
     def estimate(self, name: str) -> Array:
         """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd``."""

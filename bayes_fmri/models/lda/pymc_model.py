@@ -41,7 +41,7 @@ def explicit_model(posterior: CorrelatedPosterior, rows: Rows | None, hook: Mean
         return mean + sd * (pm.Normal.dist(shape=present.shape) @ root.T)
 
     with model:
-        model.add_coord("trial", np.arange(len(rows.values)))
+        model.add_coord("trial", rows.trials)
         mean = model["theta"][rows.domains, rows.conditions]
         if system.design.n_covariates:
             mean += (rows.covariates / system.basis.scale) @ model["beta"]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Design
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.protocols import MeanHook, Rows
@@ -26,7 +27,7 @@ def regroup(system: System, labels: Array) -> System:
 
 
 @dataclass(frozen=True)
-class MixturePosterior:
+class MixturePosterior(IndependentChecks):
     """The posterior given the best partition, with each draw's means under its own."""
 
     given_best: SystemPosterior

@@ -14,11 +14,10 @@ from bayes_fmri.data.domains import Label
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
 from bayes_fmri.models.hierarchy.contrasts import contrast_weights
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 from bayes_fmri.models.spatial.cells import (
     class_marker,
     grid_terms,
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SpatialFit:
+class SpatialFit(FittedSystem):
     """Maps with spatial priors, fitted to cell statistics.
 
     Attributes
@@ -156,21 +155,6 @@ class SpatialFit:
     def to_image(self, values: Any) -> Any:
         """A NIfTI image of ``values``, of shape (n_features,) or (n_maps, n_features)."""
         return self.structure.to_image(values)
-
-    @property
-    def statistics(self) -> CellStatistics:
-        """What was fitted."""
-        return self.system.statistics
-
-    @property
-    def basis(self) -> CovariateBasis:
-        """The covariate columns."""
-        return self.system.basis
-
-    @property
-    def effect_names(self) -> list[str]:
-        """The variance components."""
-        return [component.name for component in self.system.design.components]
 
     @cached_property
     def terms(self) -> list[Term]:

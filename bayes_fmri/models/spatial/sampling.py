@@ -7,6 +7,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.progress import track
+from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.protocols import Axes, MeanHook, Rows
 from bayes_fmri.models.spatial.basis import DENSE_LIMIT
 from bayes_fmri.models.spatial.spectra import SAMPLED
@@ -20,7 +21,7 @@ _MOST_CELLS = 64
 
 
 @dataclass(frozen=True)
-class SpatialPosterior:
+class SpatialPosterior(IndependentChecks):
     """The posterior at ``features``. Draws are given the data at every feature of the graph."""
 
     fit: "SpatialFit"
