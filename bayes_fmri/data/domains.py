@@ -14,6 +14,8 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 
 Label: TypeAlias = tuple[Any, ...]
+# The study or site of a domain: (column, domain, value).
+Origin: TypeAlias = tuple[str, Label, Any]
 
 DEFAULT_TYPE = "subject"
 _UNNAMED = ""
@@ -118,6 +120,9 @@ def read_domains(
             "levels of X's index."
         )
     columns.pop(_UNNAMED, None)
+    for name in covariates:
+        if name in columns and _is_coded(domains if name in given else X, name):
+            columns[name] = np.array([v if pd.isna(v) else f"#{v}" for v in columns[name]], object)
 
     labels: list[Label] = [()]
     codes = np.zeros(n_examples, np.intp)
@@ -189,9 +194,40 @@ def match_domains(effects: Effects, known: Sequence[Label], seen: Sequence[Label
     return found
 
 
+def read_origins(domains: Domains) -> list[Origin]:
+    """The study or site of each domain, from the columns that are not among its effects."""
+    return [
+        (name, domains.labels[code], value)
+        for name, column in domains.columns.items()
+        if name.casefold() in COLLECTIONS
+        and name not in domains.effects.columns
+        and domains.effects.types
+        for code, value in dict.fromkeys(zip(domains.codes.tolist(), column.tolist(), strict=True))
+        if not pd.isna(value)
+    ]
+
+
+def check_origins(origins: Iterable[Origin]) -> tuple[Origin, ...]:
+    """The distinct ``origins``. Refuses a subject label that two studies or sites share."""
+    known: dict[tuple[str, Label], Any] = {}
+    for name, label, value in origins:
+        if known.setdefault((name, label), value) != value:
+            raise _repeats(DEFAULT_TYPE, label[0], name)
+    return tuple((name, label, value) for (name, label), value in known.items())
+
+
 def domain_names(labels: Sequence[Label]) -> list[Any]:
     """Coordinates for domains: the label itself, or its parts joined by ``/``."""
-    return [label[0] if len(label) == 1 else "/".join(map(str, label)) or "all" for label in labels]
+    parts = [label[0] if label and isinstance(label[0], tuple) else label for label in labels]
+    return [part[0] if len(part) == 1 else "/".join(map(str, part)) or "all" for part in parts]
+
+
+def _repeats(name: str, label: Any, other: str) -> ValueError:
+    return ValueError(
+        f"The {name} label {label!r} repeats across {other!r}. Fit with "
+        f"effects='{other}/{name}' if those are different people, or, if they are the "
+        f"same, effects='{other} + {name}' or effects='{name}'."
+    )
 
 
 def _by_parent(levels: Iterable[Label]) -> dict[Label, list[Any]]:
@@ -204,6 +240,16 @@ def _by_parent(levels: Iterable[Label]) -> dict[Label, list[Any]]:
 def _spelling(value: Any) -> tuple[str, ...]:
     words = re.findall(r"\d+|[^\W\d_]+", str(value).casefold())
     return tuple(word.lstrip("0") for word in words if word not in ("sub", "subject"))
+
+
+def _is_coded(source: Any, name: str) -> bool:
+    """Whether a column is a pandas categorical of numbers, which are then names and no amounts."""
+    if isinstance(source, pd.DataFrame | pd.Series) and name in source.index.names:
+        source = source.index.get_level_values(name)
+    elif isinstance(source, pd.DataFrame | Mapping):
+        source = source[name]
+    dtype = getattr(source, "dtype", None)
+    return isinstance(dtype, pd.CategoricalDtype) and dtype.categories.dtype.kind in "iuf"
 
 
 def _index_columns(X: Any) -> dict[str, Array]:
@@ -270,13 +316,10 @@ def _infer_effects(columns: dict[str, Array], candidates: list[str]) -> Effects:
         other for other in columns if other.casefold() in COLLECTIONS
     }
     for other in sorted(others - {name}):
+        if columns[other].dtype.kind == "f" and (np.nan_to_num(columns[other]) % 1).any():
+            continue  # A measurement, such as a reaction time.
         pairs = pd.DataFrame({"label": columns[name], "other": columns[other]}).drop_duplicates()
         repeated = pairs["label"][pairs["label"].duplicated()].tolist()
         if repeated:
-            name = name or DEFAULT_TYPE
-            raise ValueError(
-                f"The {name} label {repeated[0]!r} repeats across {other!r}. Pass "
-                f"effects='{other}/{name}' if those are different people, or, if they are the "
-                f"same, effects='{other} + {name}' or effects='{name}'."
-            )
+            raise _repeats(name or DEFAULT_TYPE, repeated[0], other)
     return Effects(((name or DEFAULT_TYPE,),))

@@ -19,6 +19,7 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
     over the data, and call ``refuse_infinity``.
     """
     space = X.attrs.get("space") if isinstance(X, pd.DataFrame) else None
+    _check_numbered_columns(estimator, X, reset)
     if reset:
         estimator.space_ = space
     elif space is not None and estimator.space_ is not None and space != estimator.space_:
@@ -42,6 +43,22 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
     return np.asarray(
         validate_data(estimator, X, reset=reset, dtype=dtype, ensure_all_finite=False)
     )
+
+
+def _check_numbered_columns(estimator: Any, X: Any, reset: bool) -> None:
+    """Integer labels, such as parcel ids, are no names to scikit-learn, yet their order matters."""
+    numbered = isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns)
+    if reset:
+        # 0, 1, 2, ... are positions, which any later table may number differently.
+        labelled = numbered and not X.columns.equals(pd.RangeIndex(X.shape[1]))
+        estimator.column_numbers_ = X.columns.to_numpy() if labelled else None
+        return
+    known = getattr(estimator, "column_numbers_", None)
+    if numbered and known is not None and len(known) == X.shape[1] and (known != X.columns).any():
+        raise ValueError(
+            "The feature names (numbered columns) differ from those at fit, or are in another "
+            "order."
+        )
 
 
 def refuse_infinity(values: Array) -> None:

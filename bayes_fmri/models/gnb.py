@@ -87,11 +87,16 @@ class HierarchicalGNB(HierarchicalClassifier):
             self._calibrate([self._score_left_out(batch) for batch in batches])
 
     def _update(self, statistics: CellStatistics, batch: Batch) -> None:
-        same_classes = len(statistics.conditions) == len(self.statistics_.conditions)
+        earlier = self.statistics_.conditions
         self._fit_statistics(statistics)
-        if self.left_out_ is None or not same_classes:
+        if self.left_out_ is None or len(earlier) == 1:
             self._learn_from_examples([batch])
-        elif statistics.cell_counts.sum() >= 1.1 * self.calibrated_on_:
+            return
+        classes = np.searchsorted(statistics.conditions, earlier)
+        self.left_out_ = self.left_out_.among(classes, len(statistics.conditions))
+        # A batch of only some classes would calibrate for those alone.
+        is_whole = len(batch.conditions) > len(statistics.conditions) / 2
+        if is_whole and statistics.cell_counts.sum() >= 1.1 * self.calibrated_on_:
             self._calibrate([self.left_out_, self._score_left_out(batch)])
 
     def _score_left_out(self, batch: Batch) -> LeftOut:

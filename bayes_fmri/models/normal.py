@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -106,7 +106,8 @@ class HierarchicalNormal(HierarchicalModel):
         the SD of a further example from there.
         """
         check_is_fitted(self)
-        size = len(pd.DataFrame(domains))
+        columns = domains.values() if isinstance(domains, Mapping) else [domains]
+        size = max(len(column) if np.ndim(column) else 1 for column in columns)
         found = read_domains(None, domains, size, self.statistics_.effects, self._covariate_names())
         covariates = read_covariates(found, self._covariate_names())
         batch = Batch(
@@ -156,6 +157,9 @@ class HierarchicalNormal(HierarchicalModel):
         if sigma is None:
             return batch
         check_row_order(y, sigma, "sigma")
+        tables = isinstance(y, pd.DataFrame) and isinstance(sigma, pd.DataFrame)
+        if tables and set(y.columns) == set(sigma.columns) and not y.columns.equals(sigma.columns):
+            sigma = sigma[y.columns]
         errors, shape = np.asarray(sigma, float), batch.values.shape
         if errors.shape not in ((), shape[:1], shape):
             raise ValueError(

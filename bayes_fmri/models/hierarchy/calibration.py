@@ -57,6 +57,12 @@ class LeftOut:
             np.concatenate([part.own_examples for part in parts])[-_MOST_KEPT:],
         )
 
+    def among(self, classes: Array, n_classes: int) -> "LeftOut":
+        """With its classes at these positions among more, which its examples cannot be."""
+        scores = np.full((*self.scores.shape[:2], n_classes), -1e100)
+        scores[..., classes] = self.scores
+        return LeftOut(scores, classes[self.truth], self.own_examples)
+
 
 def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list[Fold]:
     """Folds of ``batch``, which is part of ``statistics``. Its order and units do not matter.

@@ -216,6 +216,15 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
     def _scores(self, X: Any, domains: Any, posterior: Any) -> Array:
         check_is_fitted(self)
         batch = self._read_examples(X, domains, reset=False)
+        if posterior is not None:
+            from bayes_fmri.inference.results import get_group
+
+            source = get_group(posterior, "posterior").attrs.get("fitted_to")
+            if source not in (None, self.statistics_.fingerprint()):
+                raise ValueError(
+                    "posterior was drawn from a fit to other examples. Sample again after every "
+                    "fit or partial_fit."
+                )
         scores = np.full((len(batch.values), len(self.classes_)), -np.inf)
         seen = np.searchsorted(self.classes_, self.statistics_.conditions)
         scores[:, seen] = self._joint_log_likelihood(batch, posterior)

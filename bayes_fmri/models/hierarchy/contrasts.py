@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.hierarchy.protocols import ContrastMoments
+from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 
 ALTERNATIVES = ("greater", "less", "two-sided")
 _COEFFICIENT = r"(?:(\d+\.?\d*|\.\d+)\s*\*\s*)?"
@@ -17,6 +22,8 @@ def contrast_weights(contrast: Any, conditions: Sequence[Any], covariates: Seque
     """Weights on the class means, then the slopes, from a formula, a mapping or a vector."""
     names = [*conditions, *covariates]
     weights = np.zeros(len(names))
+    if isinstance(contrast, pd.Series) and not isinstance(contrast.index, pd.RangeIndex):
+        contrast = contrast.to_dict()
     if contrast is None:
         if len(conditions) > 1:
             raise ValueError(f"Name a contrast, such as '{conditions[0]} - {conditions[1]}'.")
@@ -37,11 +44,16 @@ def contrast_weights(contrast: Any, conditions: Sequence[Any], covariates: Seque
     return weights
 
 
-def tail_probability(above: Array, below: Array, alternative: str) -> Array:
-    """The posterior probability that the claim ``alternative`` is wrong."""
-    if alternative == "two-sided":
-        return np.asarray(np.minimum(2 * np.minimum(above, below), 1.0))
-    return below if alternative == "greater" else above
+@dataclass(frozen=True)
+class ScepticalModel(FittedSystem):
+    """A system whose learnt prior is widened until each feature speaks for itself."""
+
+    system: System
+
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
+        """The posterior of ``weights`` times the class means and slopes."""
+        wide = replace(self.system, prior=self.system.prior.widened())
+        return integrate_contrast(wide, weights, threshold, n_jobs)
 
 
 def adjust(tails: Array) -> Array:
@@ -56,10 +68,13 @@ def adjust(tails: Array) -> Array:
 def _parse(formula: str, names: list[str]) -> Array:
     # Names may hold spaces and hyphens, so match the known ones, longest first.
     known = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
-    term = re.compile(rf"\s*([+-]?)\s*{_COEFFICIENT}({known})\s*(?=[+-]|$)")
+    first, later = (
+        re.compile(rf"\s*({sign})\s*{_COEFFICIENT}({known})\s*(?=[+-]|$)")
+        for sign in ("[+-]??", "[+-]")  # A leading minus may belong to a name, as in -1.
+    )
     weights, position = np.zeros(len(names)), 0
     while position < len(formula):
-        match = term.match(formula, position)
+        match = (later if position else first).match(formula, position)
         if match is None:
             raise ValueError(
                 f"Cannot read {formula[position:].strip()!r} in the contrast {formula!r}. Write "

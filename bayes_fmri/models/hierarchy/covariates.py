@@ -121,8 +121,13 @@ class CovariateBasis:
     offset: Array
 
     @classmethod
-    def from_moments(cls, moments: CovariateMoments | None, counts: Array) -> "CovariateBasis":
-        """Choose the columns, given the counts of shape (domain, condition, 1 or feature)."""
+    def from_moments(
+        cls, moments: CovariateMoments | None, counts: Array, strict: bool = False
+    ) -> "CovariateBasis":
+        """Choose the columns, given the counts of shape (domain, condition, 1 or feature).
+
+        One that the class and earlier columns determine is left out or, if ``strict``, refused.
+        """
         if moments is None:
             return cls([], np.empty((0, 0)), np.empty(0))
         keys = moments.keys
@@ -148,12 +153,17 @@ class CovariateBasis:
         class_means = (count * means).sum(axis=0) / np.maximum(count.sum(axis=0), 1e-300)
         left = scatter_about(class_means)[np.ix_(varies, varies)]
         left /= count.sum() * np.outer(spread[varies], spread[varies])
-        for size, index in enumerate(varies, start=1):
-            if np.linalg.eigvalsh(left[:size, :size])[0] < 1e-9:
+        distinct: list[int] = []
+        for position, index in enumerate(varies):
+            trial = [*distinct, position]
+            if np.linalg.eigvalsh(left[np.ix_(trial, trial)])[0] >= 1e-9:
+                distinct = trial
+            elif strict:
                 raise ValueError(
                     f"Covariate {names[index]!r} is determined by the class and the other "
                     "covariates, so their effects cannot be told apart. Leave one out."
                 )
+        varies = varies[distinct]
         matrix = np.eye(len(keys))[:, kept][:, varies] / spread[varies]
         return cls([names[i] for i in varies], matrix, centre[varies] / spread[varies])
 

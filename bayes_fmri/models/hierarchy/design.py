@@ -8,7 +8,7 @@ The design is the same for every feature, so its sparsity pattern is worked out 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -151,7 +151,6 @@ def type_codes(statistics: CellStatistics) -> dict[tuple[str, ...], Array]:
 def check_identifiable(statistics: CellStatistics) -> None:
     """Refuse domain types that coincide, and a class that coincides with a site."""
     codes = {columns: code for columns, code in type_codes(statistics).items() if code.max() > 0}
-    present = statistics.cell_counts > 0
     for index, (columns, code) in enumerate(codes.items()):
         name = columns[-1]
         for other, other_code in list(codes.items())[:index]:
@@ -161,28 +160,35 @@ def check_identifiable(statistics: CellStatistics) -> None:
                     f"the examples in the same way (one {name} per {other[-1]}). "
                     "Keep one of them in effects."
                 )
-        if present.all():
-            continue
-        holds = np.zeros((code.max() + 1, present.shape[1]), bool)
-        np.logical_or.at(holds, code, present)
         # People may each belong to one class, as patients do; sites and studies may not.
-        is_collection = name.casefold() in COLLECTIONS or len(holds) < len(present)
-        for condition, levels in zip(statistics.conditions.tolist(), holds.T, strict=True):
-            alone = (holds[levels].sum(axis=1) == 1).all()
-            if levels.any() and alone and name != "subject" and is_collection:
-                raise _confounded(statistics, columns, condition)
-            if levels.sum() == 1 and alone:
-                raise _confounded(statistics, columns, condition)
+        is_collection = name != "subject" and (
+            name.casefold() in COLLECTIONS or code.max() + 1 < len(code)
+        )
+        levels = statistics.effects.levels(statistics.domains, columns)
+        _check_confounding(statistics, name, code, [level[-1] for level in levels], is_collection)
+    for name in {name for name, _, _ in statistics.origins}:
+        site = {label: value for column, label, value in statistics.origins if column == name}
+        values = [str(site.get(label)) for label in statistics.domains]
+        if len(set(values)) > 1:
+            code = np.unique(values, return_inverse=True)[1]
+            _check_confounding(statistics, name, code, values, is_collection=True)
 
 
-def _confounded(
-    statistics: CellStatistics, columns: tuple[str, ...], condition: object
-) -> Exception:
-    present = statistics.cell_counts[:, statistics.conditions.tolist().index(condition)] > 0
-    levels = statistics.effects.levels(statistics.domains, columns)
-    where = sorted({level[-1] for level, has in zip(levels, present, strict=True) if has})
-    return ValueError(
-        f"Class {condition!r} is wholly confounded with {columns[-1]}: it occurs only in "
-        f"{where[:5]}, where no other class does, so its effect cannot be told apart from "
-        f"theirs. Add examples of another class there, or leave the class out."
-    )
+def _check_confounding(
+    statistics: CellStatistics, name: str, code: Array, labels: list[Any], is_collection: bool
+) -> None:
+    """``code`` and ``labels`` give each domain's level of the type ``name``."""
+    present = statistics.cell_counts > 0
+    if present.all():
+        return
+    holds = np.zeros((code.max() + 1, present.shape[1]), bool)
+    np.logical_or.at(holds, code, present)
+    for index, condition in enumerate(statistics.conditions.tolist()):
+        own = holds[holds[:, index]]
+        if len(own) and own.sum() == len(own) and (is_collection or len(own) == 1):
+            where = sorted({labels[domain] for domain in np.flatnonzero(present[:, index])})
+            raise ValueError(
+                f"Class {condition!r} is wholly confounded with {name}: it occurs only in "
+                f"{where[:5]}, where no other class does, so its effect cannot be told apart from "
+                "theirs. Add examples of another class there, or leave the class out."
+            )

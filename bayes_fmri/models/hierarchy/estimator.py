@@ -10,10 +10,18 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array, Seed
-from bayes_fmri.data.domains import Label, domain_names, match_domains, read_domains
+from bayes_fmri.data.domains import (
+    Label,
+    check_origins,
+    domain_names,
+    match_domains,
+    read_domains,
+    read_origins,
+)
 from bayes_fmri.data.features import check_features, feature_names, refuse_infinity, select_features
 from bayes_fmri.models.hierarchy import published
 from bayes_fmri.models.hierarchy.batch import Batch, read_covariates
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.design import check_identifiable
 from bayes_fmri.models.hierarchy.fitted import FittedHierarchy
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
@@ -23,6 +31,8 @@ from bayes_fmri.models.hierarchy.protocols import MeanHook, MeansFit, Rows
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.units import domain_units
+
+_MAP_SIZE = 10
 
 
 class HierarchicalModel(FittedHierarchy):
@@ -63,7 +73,8 @@ class HierarchicalModel(FittedHierarchy):
     def _summarize(self, batch: Batch) -> CellStatistics:
         statistics = CellStatistics.from_batch(batch, n_jobs=self.n_jobs)
         names = getattr(self, "feature_names_in_", None)
-        statistics = replace(statistics, feature_names=names, space=self.space_)
+        origins = check_origins(read_origins(batch.domains) if self.effects is None else [])
+        statistics = replace(statistics, feature_names=names, space=self.space_, origins=origins)
         if self.spatial is None:
             return statistics
         from bayes_fmri.models.spatial.residuals import NoiseBands
@@ -118,15 +129,27 @@ class HierarchicalModel(FittedHierarchy):
             statistics = statistics.scaled(known_noise, np.ones(1))
             known_noise = known_noise + np.zeros(statistics.n_features)
         elif self.method == "marginal" and self.prior == "empirical":
-            self.domain_units_ = domain_units(statistics)
+            # Among a few group means, one that is far larger is a finding, not other units.
+            if len(statistics.conditions) > 1 or statistics.n_features >= _MAP_SIZE:
+                self.domain_units_ = domain_units(statistics)
             if (self.domain_units_ != 1).any():
                 statistics = statistics.scaled(np.ones(1), self.domain_units_[:, None])
             self.domain_noise_ = self._domain_noise(statistics)
             if (self.domain_noise_ != 1).any():
                 statistics = statistics.scaled(1 / self.domain_noise_[:, None], np.ones(1))
         if self.method == "marginal":
-            check_identifiable(statistics)
+            self._check_identifiable(statistics)
         self.means_fit_ = self._fit_means(statistics, known_noise)
+
+    def _check_identifiable(self, statistics: CellStatistics) -> None:
+        try:
+            check_identifiable(statistics)
+            CovariateBasis.from_moments(statistics.covariates, statistics.counts, strict=True)
+        except ValueError as problem:
+            if not self.batches_:
+                raise
+            # Later batches may settle it, and refusing this one would lose it.
+            warnings.warn(f"So far: {problem}", stacklevel=2)
 
     def _domain_noise(self, statistics: CellStatistics) -> Array:
         """Each domain's noise variance in units of sigma squared."""
@@ -182,6 +205,8 @@ class HierarchicalModel(FittedHierarchy):
             batch.domains.labels,
         )
         positions = match_domains(effects, known, seen)
+        if self.statistics_.origins:
+            check_origins([*self.statistics_.origins, *read_origins(batch.domains)])
         new: dict[tuple[Label | None, ...], tuple[int, Label]] = {}
         if (positions < 0).any():
             levels = {columns: set(effects.levels(known, columns)) for columns in effects.types}
@@ -279,6 +304,7 @@ class HierarchicalModel(FittedHierarchy):
         )
         rows = None if batch is None else self._rows(batch, chosen)
         rng = np.random.default_rng(random_state)
-        return sample_fit(
-            self.means_fit_, chosen, self._axes(chosen), rows, request, rng, self.n_jobs
-        )
+        axes = self._axes(chosen)
+        result = sample_fit(self.means_fit_, chosen, axes, rows, request, rng, self.n_jobs)
+        result["posterior"].attrs["fitted_to"] = self.statistics_.fingerprint()
+        return result

@@ -12,9 +12,12 @@ from bayes_fmri._runtime.estimator import Estimator
 from bayes_fmri.data.domains import domain_names
 from bayes_fmri.data.features import feature_names
 from bayes_fmri.models.hierarchy import contrasts
-from bayes_fmri.models.hierarchy.protocols import THETA, Axes, MeansFit
+from bayes_fmri.models.hierarchy.contrasts import ScepticalModel
+from bayes_fmri.models.hierarchy.prior import FixedPrior
+from bayes_fmri.models.hierarchy.protocols import THETA, Axes, ContrastMoments, MeansFit
 from bayes_fmri.models.hierarchy.published import PublishedFit
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -30,6 +33,7 @@ class FittedHierarchy(Estimator):
     domain_units_: Array
     domain_noise_: Array
     hidden_dims_: list[str]
+    prior: str | FixedPrior
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "means_fit_")
@@ -111,7 +115,8 @@ class FittedHierarchy(Estimator):
         threshold : float
             The effect size to exceed, in the units of the data.
         alternative : {"greater", "less", "two-sided"}
-            What a discovery claims about the contrast and the threshold.
+            What a discovery claims: that the contrast is above the threshold, below it, or
+            larger than it in size.
         fdr : float
             The false discovery rate of the discovery set.
 
@@ -128,19 +133,16 @@ class FittedHierarchy(Estimator):
             raise ValueError(f"alternative={alternative!r} is not one of {contrasts.ALTERNATIVES}.")
         if not 0 < fdr < 1 or not np.isfinite(threshold):
             raise ValueError(f"fdr={fdr} must be in (0, 1) and threshold={threshold} finite.")
+        if alternative == "two-sided" and threshold < 0:
+            raise ValueError("A two-sided threshold is a size, so it cannot be negative.")
         fit, conditions = self.means_fit_, self.statistics_.conditions.tolist()
         weights = contrasts.contrast_weights(contrast, conditions, fit.basis.names)
         moments = fit.contrast(weights, threshold, self.n_jobs)
-        tails = contrasts.tail_probability(moments.above, moments.below, alternative)
-        used = np.flatnonzero(weights[: len(conditions)])
-        if 0 < len(used) < len(conditions) and not isinstance(fit, PublishedFit):
-            # Classes share a variance between domains, yet these classes may vary more than the
-            # rest. A discovery has to hold up in a model of them alone too.
-            alone = self._fit_means(fit.statistics.select(conditions=used), None)
-            slopes = dict(zip(fit.basis.names, weights[len(conditions) :], strict=True))
-            own_weights = np.array([*weights[used], *(slopes[name] for name in alone.basis.names)])
-            own = alone.contrast(own_weights, threshold, self.n_jobs)
-            tails = np.maximum(tails, contrasts.tail_probability(own.above, own.below, alternative))
+        tails = self._tails(fit, weights, threshold, alternative, moments)
+        candidates = np.flatnonzero((tails <= max(fdr, 0.1)) & (moments.sd > 0))
+        if len(candidates) and not isinstance(fit, PublishedFit):
+            sceptical = self._sceptical_tails(weights, threshold, alternative, candidates)
+            tails[candidates] = np.maximum(tails[candidates], sceptical)
         q_values = contrasts.adjust(np.where(moments.sd > 0, tails, np.nan))
         maps = {
             "mean": moments.mean,
@@ -204,6 +206,45 @@ class FittedHierarchy(Estimator):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    def _tails(
+        self,
+        fit: MeansFit | ScepticalModel,
+        weights: Array,
+        threshold: float,
+        alternative: str,
+        moments: ContrastMoments | None = None,
+    ) -> Array:
+        """The posterior probability that the claim ``alternative`` is wrong."""
+        moments = moments or fit.contrast(weights, threshold, self.n_jobs)
+        if alternative != "two-sided":
+            return np.array(moments.below if alternative == "greater" else moments.above)
+        lower = fit.contrast(weights, -threshold, self.n_jobs) if threshold else moments
+        return np.asarray(np.minimum(2 * np.minimum(moments.below, lower.above), 1.0))
+
+    def _sceptical_tails(
+        self, weights: Array, threshold: float, alternative: str, features: Array
+    ) -> Array:
+        """Tails in a model of the contrast's own classes that borrows no variance between domains.
+
+        Some contrasts and voxels vary far more between subjects than the shared prior expects.
+        """
+        fit, n_conditions = self.means_fit_, len(self.statistics_.conditions)
+        used = np.flatnonzero(weights[:n_conditions])
+        used = used if len(used) else np.arange(n_conditions)
+        is_whole = len(used) == n_conditions
+        statistics = fit.statistics if is_whole else fit.statistics.select(conditions=used)
+        model: MeansFit | ScepticalModel
+        if self.spatial is not None:  # Voxels are fitted together, so only the classes change.
+            model, chosen = fit if is_whole else self._fit_means(statistics, None), features
+        elif is_whole and isinstance(fit, FittedSystem):
+            model, chosen = ScepticalModel(fit.system.select(features)), np.arange(len(features))
+        else:
+            system = System.build(statistics.select(features), self.prior)
+            model, chosen = ScepticalModel(system), np.arange(len(features))
+        slopes = dict(zip(fit.basis.names, weights[n_conditions:], strict=True))
+        own = np.array([*weights[used], *(slopes[name] for name in model.basis.names)])
+        return np.asarray(self._tails(model, own, threshold, alternative)[chosen])
 
     def _estimate(self, name: str) -> "xr.DataArray":
         check_is_fitted(self)

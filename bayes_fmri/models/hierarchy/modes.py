@@ -142,6 +142,10 @@ def climb(
                 limit = 0.0
                 for i in range(size):
                     limit = max(limit, 0.5 * abs(step[i, f]))
+                for i in range(size):  # The curvature misled: go back to a scaled gradient.
+                    own = min(inverse[f, i, i], limit / (abs(slope[i, f]) + 1e-300))
+                    for j in range(size):
+                        inverse[f, i, j] = own if i == j else 0.0
             longest, distance = 0.0, 0.0
             for i in range(size):
                 image[i] = 0.0
@@ -154,7 +158,7 @@ def climb(
             for i in range(size):
                 step[i, f] = shorten * image[i]
                 trial[i, f] = point[i, f] + step[i, f]
-            if distance < search.tolerance or limit < 1e-9:
+            if (improved and distance < search.tolerance) or limit < 1e-7:
                 moving[f] = False
                 n_moving -= 1
         for f in range(lanes, width):

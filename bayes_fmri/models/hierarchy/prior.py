@@ -143,6 +143,11 @@ class Prior:
         own = {name: value[features] for name, value in vars(self).items() if name not in shared}
         return replace(self, **own)
 
+    def widened(self) -> "Prior":
+        """With ratios that are no smaller, and as uncertain as if there were no other features."""
+        spread = np.maximum(self.spread, _WIDEST_SPREAD)
+        return replace(self, location=np.maximum(self.location, 0.0), spread=spread)
+
     def search(self, most_steps: int = 500) -> Search:
         """The search for each feature's modal ratios."""
         # A whole brain settles for a few hundredths of a posterior SD, which saves a pass.

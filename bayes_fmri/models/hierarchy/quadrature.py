@@ -70,7 +70,8 @@ class Quadrature:
         inputs = self.system.pattern, self.equations, features
         normal = assemble(*inputs)
         centre, covariance, _ = climb(*inputs, normal, search)
-        for standard, log_density in self.rounds:
+        # The last round is repeated, better placed, while some feature rests on few nodes.
+        for number, (standard, log_density) in enumerate(self.rounds + self.rounds[-1:] * 3, 1):
             variances, directions = np.linalg.eigh(covariance)
             root = directions * np.sqrt(np.clip(variances, 1e-6, 25.0))[:, None]
             unbounded = centre + np.tensordot(standard, root.T, 1)
@@ -87,8 +88,10 @@ class Quadrature:
             gap = log_ratios - centre
             fitted = np.einsum("nif,njf->fij", weights[:, None] * gap, gap)
             covariance = 0.9 * fitted + 0.1 * (root @ root.transpose(0, 2, 1))
-        effective = 1 / (weights**2).sum(axis=0)
-        if (effective[prior.varying[features]] < min(len(weights), 320) / 20).any():
+            effective = 1 / (weights**2).sum(axis=0)[prior.varying[features]]
+            if number >= len(self.rounds) and (effective >= min(len(weights), 320) / 10).all():
+                break
+        else:
             warnings.warn(
                 "Numerical integration over the variances rests on few nodes for some features. "
                 "Check them with sample(sampler='nutpie').",
@@ -133,7 +136,8 @@ def integrate_contrast(
     moments[1, constant] = 0.0
     moments[2, constant] = moments[0, constant] > threshold
     moments[3, constant] = moments[0, constant] <= threshold
-    unseen = ~system.statistics.counts.any(axis=0)[weights[:n_conditions] != 0].all(axis=0)
+    lone = (system.statistics.pooled.count < 2) & np.isfinite(prior.noise_df)
+    unseen = lone | ~system.statistics.counts.any(axis=0)[weights[:n_conditions] != 0].all(axis=0)
     return ContrastMoments(*np.where(unseen, np.nan, moments))
 
 

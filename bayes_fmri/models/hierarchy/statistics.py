@@ -10,7 +10,14 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
-from bayes_fmri.data.domains import Effects, Label, check_spelling, match_domains
+from bayes_fmri.data.domains import (
+    Effects,
+    Label,
+    Origin,
+    check_origins,
+    check_spelling,
+    match_domains,
+)
 from bayes_fmri.data.features import refuse_infinity
 from bayes_fmri.models.hierarchy.batch import Batch, group_rows, map_columns, take_features
 from bayes_fmri.models.hierarchy.covariates import CovariateMoments
@@ -49,6 +56,8 @@ class CellStatistics:
     covariates : CovariateMoments or None
     n_weighted : int
         How many examples came with standard errors: all or none. ``counts`` sums their precisions.
+    origins : tuple of (column, domain, value)
+        Each domain's study or site, where that was given but ``effects`` was not.
     feature_names, space : optional
         What the features were, so that different ones are never merged.
     bands : NoiseBands or None
@@ -65,6 +74,7 @@ class CellStatistics:
     n_weighted: int = 0
     feature_names: Array | None = None
     space: object = None
+    origins: tuple[Origin, ...] = ()
     bands: "NoiseBands | None" = None
 
     @classmethod
@@ -151,6 +161,7 @@ class CellStatistics:
             means=np.zeros((*grid, n_features)),
             squares=np.zeros((*grid, n_features)),
             covariates=covariates,
+            origins=check_origins(origin for part in parts for origin in part.origins),
             n_weighted=sum(part.n_weighted for part in parts),
         )
         bands = first.bands
@@ -188,7 +199,8 @@ class CellStatistics:
         """A digest that is the same for the same examples in any order."""
         digest = hashlib.sha256(repr((self.domains, self.conditions.tolist())).encode())
         for array in (self.counts, self.means, self.squares):
-            digest.update(np.frexp(array.sum(axis=2))[0].round(9).tobytes())
+            mantissas, exponents = np.frexp(array.sum(axis=2))
+            digest.update(mantissas.round(9).tobytes() + exponents.tobytes())
         return digest.hexdigest()
 
     def select(

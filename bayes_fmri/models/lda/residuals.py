@@ -67,7 +67,7 @@ def noise_rows(
     cells = means.cells[domains]
     offsets = cells.mean(axis=1) - means.population.mean(axis=0)
     size = np.einsum("df,df->f", offsets, offsets) @ scale**2 / (means.noise @ scale**2 or 1.0)
-    share = len(domains) / np.sqrt(max(size * len(rows), 4 * len(domains) ** 2))
+    share = len(domains) / np.sqrt(max(size * len(rows), 4 * len(domains) ** 2, 1))
     cells -= share * offsets[:, None]
     plan = _Plan(
         rows,
