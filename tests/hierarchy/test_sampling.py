@@ -35,7 +35,7 @@ def test_nuts_agrees_with_no_variation_and_very_uneven_subjects(sampler):
 def test_nuts_agrees_on_a_crossed_design_with_covariates_and_gaps():
     X, y, table = naive.make_rows(0, "crossed", missing=True)
     model = HierarchicalGNB(effects="study + subject", covariates="age").fit(X, y, table)
-    check_nuts(model, "nutpie", [*NAMES, "beta"])
+    check_nuts(model, "numpyro", [*NAMES, "beta"])
 
 
 def test_pymc_sampler_agrees_under_the_flat_prior():
@@ -125,7 +125,7 @@ def test_a_covariate_added_to_the_explicit_model_wins_the_comparison():
 
     extended = model.to_pymc(X, y, subject, marginalize=False, mean_hook=add_motion)
     settings = {"draws": 300, "tune": 400, "chains": 2, "random_state": 0}
-    result = to_result(run_nuts(extended, sampler="nutpie", **settings))
+    result = to_result(run_nuts(extended, sampler="numpyro", **settings))
     pm.compute_log_likelihood(result, model=extended, progressbar=False)
     assert_allclose(result.posterior["slope"].mean(("chain", "draw")), 1.0, atol=0.4)
     plain = model.sample(X, y, subject, random_state=0)

@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 from itertools import combinations
 
@@ -295,6 +296,8 @@ def test_nearly_identical_series_have_one_maximal_group():
 def test_ctrl_c_stops_a_search_that_would_take_years():
     values = np.tile(np.random.default_rng(0).standard_normal((100, 1)), 60)
     mine_groups(values, top_k=1)
+    # A job started in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):
         timer.start()
