@@ -1,9 +1,17 @@
 """Stationary, correlated, autocorrelated series: nothing in them is transient."""
 
 import numpy as np
-from scipy import signal
+from scipy import fft, signal, stats
 
-PROCESSES = ("AR(1)", "moving average", "band-passed", "mixed AR(1)", "slow factor", "VAR(1)")
+PROCESSES = (
+    "AR(1)",
+    "moving average",
+    "band-passed",
+    "mixed AR(1)",
+    "slow factor",
+    "VAR(1)",
+    "BOLD-like",
+)
 _RUN_IN = 100
 
 
@@ -21,6 +29,13 @@ def stationary_series(process, n_volumes, n_regions, heavy_tails, rng):
         series = signal.lfilter(np.ones(11), [1], series, axis=0)
     elif process == "band-passed":
         series = signal.filtfilt(*signal.butter(3, [0.04, 0.4], "band"), series, axis=0)
+    elif process == "BOLD-like":  # At a TR of 2 s: a response, thermal noise, then 0.01-0.1 Hz.
+        seconds = np.arange(0, 32, 2)
+        response = stats.gamma.pdf(seconds, 6) - stats.gamma.pdf(seconds, 16) / 6
+        series = signal.lfilter(response / np.linalg.norm(response), [1], series, axis=0)
+        series += 0.5 * rng.standard_normal(series.shape)
+        hertz = fft.rfftfreq(length, 2)[:, None]
+        series = fft.irfft(fft.rfft(series, axis=0) * ((hertz > 0.01) & (hertz < 0.1)), length, 0)
     elif process == "slow factor":
         series = own + 0.45 * signal.lfilter([1], [1, -0.9], common, axis=0)
     else:

@@ -3,13 +3,20 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import fft, linalg, ndimage
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
 
-_MAX_ORDER = 12
+_ORDER = 8
 _POINTS_PER_LAG = 10
+# The filter is fitted as if white noise of this relative variance were added. Full whitening of a
+# band-passed scan smears each shock over many residuals, and shuffling then thins the tails.
+_ADDED_NOISE = 1.0
+# Runs are long enough to hold a shock, and too short to hold an episode of coupling.
+_RUNS_PER_WINDOW = 5
+_CUT_WIDTH = 4  # The residuals around a cut whose energy is weighed.
 
 
 def _filled(values: Array, censor: Array) -> Array:
@@ -41,62 +48,50 @@ def randomise_phases(values: Array, censor: Array, rng: np.random.Generator) -> 
 
 
 class Autoregression(NamedTuple):
-    """An autoregression for each region. Its residual vectors hold the scan's shocks."""
+    """One filter for all regions of a scan, and the short runs of shocks that drive it."""
 
-    coefficients: Array  # (lags, regions)
-    run: int  # Residuals are moved in runs of this many.
+    polynomial: Array  # The whitening filter, from lag 0.
+    runs: Array  # The run that each usable residual is in.
 
     @classmethod
     def fit(cls, values: Array, censor: Array, window: int) -> "Autoregression":
-        """Burg's estimate, which is always stable, at the order of least mean AIC."""
-        forward = backward = _filled(values, censor)
-        coefficients = best = np.empty((0, values.shape[1]))
-        criterion = least = 0.0
-        for _ in range(min(_MAX_ORDER, len(values) // _POINTS_PER_LAG)):
-            forward, backward = forward[1:], backward[:-1]
-            energy = (forward**2 + backward**2).sum(axis=0)
-            partial = 2 * (forward * backward).sum(axis=0) / np.where(energy > 0, energy, np.inf)
-            partial = partial.clip(-0.9999, 0.9999)
-            forward, backward = forward - partial * backward, backward - partial * forward
-            coefficients = np.vstack([coefficients - partial * coefficients[::-1], partial])
-            criterion += len(values) * np.log1p(-(partial**2)).mean() + 2
-            if criterion < least:
-                best, least = coefficients, criterion
-        # A band-pass filter smears one shock over about as many residuals as the model has lags.
-        # Runs keep such a shock whole, and stay too short to keep an episode of coupling.
-        return cls(best, max(1, min(len(best), window // 3)))
+        """Whiten gently, and cut the residuals where they are quiet, so that shocks stay whole."""
+        series = _filled(values, censor)
+        norms = np.linalg.norm(series, axis=0)
+        series /= np.where(norms > 0, norms, np.inf)
+        order = max(1, min(_ORDER, len(series) // _POINTS_PER_LAG))
+        lagged = np.array([np.vdot(series[:-lag], series[lag:]) for lag in range(1, order + 1)])
+        variance = (1 + _ADDED_NOISE) * max(np.count_nonzero(norms), 1)
+        polynomial = np.r_[1, -linalg.solve_toeplitz(np.r_[variance, lagged[:-1]], lagged)]
+
+        energy = (_residuals(series, censor, polynomial) ** 2).sum(axis=1)
+        loudness = ndimage.uniform_filter1d(energy, _CUT_WIDTH)
+        run = max(1, window // _RUNS_PER_WINDOW)
+        stretches = loudness[: len(energy) // run * run].reshape(-1, run)
+        cuts = run * np.arange(len(stretches)) + stretches.argmin(axis=1)
+        return cls(polynomial, np.bincount(cuts, minlength=len(energy)).cumsum())
 
     def reshuffle(self, values: Array, censor: Array, rng: np.random.Generator) -> Array:
-        """Drive the model with the scan's own residual vectors, in a random order."""
-        residuals = _residuals(_filled(values, censor), self.coefficients)
-        usable = ~censor[len(self.coefficients) :]
-        residuals = residuals[usable] if usable.any() else residuals
-        runs = (np.arange(len(residuals)) + rng.integers(self.run)) // self.run
-        order = np.argsort(rng.random(runs[-1] + 1)[runs], kind="stable")
+        """Drive the filter with the scan's own runs of residual vectors, in a random order."""
+        residuals = _residuals(_filled(values, censor), censor, self.polynomial)
+        order = np.argsort(rng.random(self.runs[-1] + 1)[self.runs], kind="stable")
         # The first half is a run-in, in which the series forget that they began at zero.
-        order = np.resize(order, 2 * len(values))
-        series = _drive((residuals - residuals.mean(axis=0))[order], self.coefficients)
-        return with_gaps_of(series[len(values) :], values)
+        shocks = (residuals - residuals.mean(axis=0))[np.resize(order, 2 * len(values))]
+        return with_gaps_of(_drive(shocks, self.polynomial)[len(values) :], values)
+
+
+def _residuals(series: Array, censor: Array, polynomial: Array) -> Array:
+    """The whitened volumes that are not censored."""
+    residuals = sliding_window_view(series, len(polynomial), axis=0) @ polynomial[::-1]
+    usable = ~censor[len(polynomial) - 1 :]
+    return np.asarray(residuals[usable] if usable.any() else residuals)
 
 
 @kernel()
-def _residuals(series: Array, coefficients: Array) -> Array:
-    lags = len(coefficients)
-    residuals = series[lags:].copy()
-    for time in range(len(residuals)):
-        for lag in range(lags):
-            for region in range(series.shape[1]):
-                residuals[time, region] -= (
-                    coefficients[lag, region] * series[time + lags - 1 - lag, region]
-                )
-    return residuals
-
-
-@kernel()
-def _drive(shocks: Array, coefficients: Array) -> Array:
+def _drive(shocks: Array, polynomial: Array) -> Array:
     series = shocks.copy()
     for time in range(len(series)):
-        for lag in range(min(time, len(coefficients))):
+        for lag in range(1, min(time + 1, len(polynomial))):
             for region in range(series.shape[1]):
-                series[time, region] += coefficients[lag, region] * series[time - 1 - lag, region]
+                series[time, region] -= polynomial[lag] * series[time - lag, region]
     return series

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import linalg, stats
 
 from bayes_fmri import Scans
 from bayes_fmri.data import simulate_scans
@@ -48,6 +48,16 @@ def test_the_default_test_holds_its_family_wise_rate(heavy_tails):
     assert at_most_nominal(rejections("stationary", heavy_tails, 4, 40), 0.1)
 
 
+def test_the_null_expects_all_the_support_of_a_band_passed_heavy_tailed_cohort():
+    """A shortfall in each scan adds up, so a large cohort shows it where a rate would not."""
+    rng = np.random.default_rng(0)
+    scans = [stationary_series("band-passed", 200, 6, True, rng) for _ in range(400)]
+    groups = mine_groups(scans, 30, 5, 0.6, 1, 2, null=True, n_surrogates=3, random_state=0)
+    by_scan = group_support(scans, groups, 30, 5, 0.6).sum(axis=1)
+    error = stats.sem(by_scan) * len(scans)
+    assert abs(groups["support"].sum() - groups["expected"].sum()) < 2 * error
+
+
 def test_phase_surrogates_alone_fail_on_heavy_tails():
     assert not at_most_nominal(rejections("gaussian", True, 4, 40), 0.1)
 
@@ -77,7 +87,10 @@ def test_surrogates_keep_what_they_claim():
     phases = randomise_phases(values, censor, rng)
     np.testing.assert_allclose(np.cov(phases.T), np.cov(values.T))
     model = Autoregression.fit(values, censor, 30)
-    np.testing.assert_allclose(model.coefficients[0], 0.6, atol=4 / math.sqrt(4000))
+    # Yule-Walker for the true autocorrelation, with as much white noise added.
+    lagged = 0.6 ** np.arange(9)
+    expected = np.linalg.solve(linalg.toeplitz(lagged[:-1]) + np.eye(8), lagged[1:])
+    np.testing.assert_allclose(-model.polynomial[1:], expected, atol=4 / math.sqrt(4000))
     shuffled = model.reshuffle(values, censor, rng)
     assert abs(stats.kurtosis(phases)).max() < 0.5 < 1 < stats.kurtosis(shuffled).min()
 
