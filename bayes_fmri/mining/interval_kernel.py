@@ -1,7 +1,7 @@
 """The kernel that grows runs of passing windows into maximal intervals, and picks among them.
 
 Every sub-interval of a correlated interval is correlated. So such an interval lies within a run
-of passing shortest windows, and the earliest start for each stop can only move right.
+of passing shortest windows, and the latest stop for each start can only move right.
 """
 
 from typing import NamedTuple
@@ -11,19 +11,22 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
 from bayes_fmri.mining.lanes import (
-    DOUBLE_LANES,
+    FEW_LANES,
     highest_bit,
     lanes_above,
-    load,
+    load_few,
     lowest_bit,
     magnitude,
-    splat,
+    splat_few,
+    store,
+    where_above,
 )
-from bayes_fmri.mining.window_pass import BLOCK, exact_correlation, pair_number
+from bayes_fmri.mining.window_pass import BLOCK, FLOAT32_ROUNDING, exact_correlation, pair_number
 
 NO_BRIDGING = -1
 # Times the square of a length, this bounds the float64 error of sums over that length.
 _ROUNDING = 16 * 2.0**-53
+_UNDERFLOW = 1e-30  # Smaller float32 results may have lost their digits.
 
 
 class Rule(NamedTuple):
@@ -39,7 +42,8 @@ class Rule(NamedTuple):
 class _Scratch(NamedTuple):
     """Work space for one pair."""
 
-    sums: Array  # (6, volumes + 8) prefix sums over a run: a, b, a^2, b^2, ab, and a count
+    growth: Array  # (2, 8) the points that eight starts gain, and their lanes
+    blocks: Array  # (blocks + 1,) those in which a run may begin or end
     runs: Array  # (2 volumes,) the first window of each run and the one after its last
     found: Array  # (volumes, 2) intervals
     plan: Array  # (volumes + 1, 3) see _longest_disjoint
@@ -52,23 +56,20 @@ def find_intervals(
 ) -> Array:  # fmt: skip
     """Rows of (first region, second region, start, stop), from the output of ``window_pass``."""
     n_volumes, n_regions = values.shape
-    series = np.empty((n_regions, n_volumes))
-    for begin in range(0, n_volumes, BLOCK):
-        for region in range(rows[0], n_regions):
-            for time in range(begin, min(begin + BLOCK, n_volumes)):
-                series[region, np.uint64(time)] = values[np.uint64(time), region]
+    series = _by_region(values, rows[0])
     # A window continues a run only if it starts right after the window before it.
     follows = np.zeros(len(words), np.uint32)
     for window in range(1, len(starts)):
         follows[window // BLOCK] |= (starts[window] == starts[window - 1] + 1) << (window % BLOCK)
     scratch = _Scratch(
-        np.zeros((6, n_volumes + 2 * DOUBLE_LANES)),
+        np.empty((2, FEW_LANES), np.float32),
+        np.empty(len(words) + 1, np.int64),
         np.empty(2 * n_volumes + 2, np.int64),
         np.empty((n_volumes, 2), np.int64),
         np.empty((n_volumes + 1, 3), np.int64),
     )
-    for time in range(scratch.sums.shape[1]):
-        scratch.sums[5, time] = time
+    for lane in range(FEW_LANES):
+        scratch.growth[1, lane] = lane
 
     offset = pair_number(rows[0], rows[0] + 1, n_regions)
     out, filled = np.empty((1024, 4), np.int32), 0
@@ -78,26 +79,54 @@ def find_intervals(
             if len(wanted) and not wanted[pair]:
                 continue
             edges = _find_runs(
-                words, pair - offset, defined, (first, second), follows, rule, scratch.runs
+                words, pair - offset, defined, (first, second), follows, rule, scratch
             )
-            count = 0
-            for edge in range(0, edges, 2):
-                run = (
-                    starts[scratch.runs[edge]],
-                    starts[scratch.runs[edge + 1] - 1] + rule.min_length,
-                )
-                count = _grow(series, first, second, run, rule, scratch.sums, scratch.found, count)
+            if not edges:
+                continue
+            top = _grow(values, series, (first, second), starts, edges, rule, scratch)
+            found = scratch.found[top:]
+            count = len(found)
             if count > 1 and rule.max_gap != NO_BRIDGING:
-                count = _bridge(scratch.found, count, starts, defined, first, second, rule)
+                count = _bridge(found, count, starts, defined, first, second, rule)
             if count > 1 and rule.disjoint:
-                count = _longest_disjoint(scratch.found, count, scratch.plan)
+                count = _longest_disjoint(found, count, scratch.plan)
             if filled + count > len(out):
                 out = _enlarged(out, count)
-            for index in range(count):
-                out[filled, 0], out[filled, 1] = first, second
-                out[filled, 2], out[filled, 3] = scratch.found[index, 0], scratch.found[index, 1]
-                filled += 1
+            _append(found, count, first, second, out, filled)
+            filled += count
     return out[:filled]
+
+
+@kernel()
+def _by_region(values: Array, first_region: int) -> Array:
+    """A padded float32 row per region, from ``first_region`` on: within [-1, 1], 0 if missing."""
+    n_volumes, n_regions = values.shape
+    origin, scale = np.zeros(n_regions), np.zeros(n_regions)
+    for region in range(n_regions):
+        for time in range(n_volumes):
+            if abs(values[time, region]) < np.inf:
+                origin[region] = values[time, region]
+                break
+    for time in range(n_volumes):
+        for region in range(n_regions):
+            size = abs(values[time, region] - origin[region])
+            scale[region] = size if (size > scale[region]) & (size < np.inf) else scale[region]
+    series = np.zeros((n_regions, n_volumes + 2 * FEW_LANES), np.float32)
+    for begin in range(0, n_volumes, BLOCK):
+        for region in range(first_region, n_regions):
+            shift, factor, row = origin[region], 1 / scale[region], series[region]
+            for time in range(begin, min(begin + BLOCK, n_volumes)):
+                value = (values[np.uint64(time), region] - shift) * factor
+                row[np.uint64(time)] = value if abs(value) < np.inf else 0.0
+    return series
+
+
+@kernel(_nrt=False)
+def _append(found: Array, count: int, first: int, second: int, out: Array, filled: int) -> None:
+    for index in range(count):
+        row = np.uint64(filled + index)
+        out[row, 0], out[row, 1] = first, second
+        out[row, 2], out[row, 3] = found[index, 0], found[index, 1]
 
 
 @kernel()
@@ -112,115 +141,140 @@ def _enlarged(rows: Array, at_least: int) -> Array:
 @kernel(_nrt=False)
 def _find_runs(
     words: Array, column: int, defined: Array, pair: tuple[int, int], follows: Array, rule: Rule,
-    runs: Array,
+    scratch: _Scratch,
 ) -> int:  # fmt: skip
     """Write the first window of each run and the one past its last; return how many values."""
     flip = 2**BLOCK - 1 if rule.below else 0
     first, second = np.uint64(pair[0]), np.uint64(pair[1])
+    blocks, runs = scratch.blocks, scratch.runs
+    listed = passing = 0
+    for block in range(len(words)):  # Listing the blocks first spares a branch in each.
+        carry, passing = passing >> (BLOCK - 1), np.int64(words[block, np.uint64(column)]) ^ flip
+        blocks[np.uint64(listed)] = block
+        listed += (passing | carry) != 0
     begun = ended = carry = 0
-    for block in range(len(words)):
-        passing = np.int64(words[block, np.uint64(column)]) ^ flip
-        passing &= defined[block, first] & defined[block, second]
-        if not passing | carry:
-            continue
+    for index in range(listed):
+        row = np.uint64(blocks[index])
+        passing = np.int64(words[row, np.uint64(column)]) ^ flip
+        passing &= defined[row, first] & defined[row, second]
         before = (passing << 1 | carry) & (2**BLOCK - 1)
-        joined, carry = passing & before & follows[block], passing >> (BLOCK - 1)
-        begins, ends = passing ^ joined, before ^ joined
-        while begins | ends:
-            runs[2 * begun] = BLOCK * block + lowest_bit(begins)
-            runs[2 * ended + 1] = BLOCK * block + lowest_bit(ends)
+        joined, carry = passing & before & follows[row], passing >> (BLOCK - 1)
+        origin, begins, ends = BLOCK * blocks[index], passing ^ joined, before ^ joined
+        while True:
+            runs[np.uint64(2 * begun)] = origin + lowest_bit(begins)
+            runs[np.uint64(2 * ended + 1)] = origin + lowest_bit(ends)
             begun, ended = begun + (begins != 0), ended + (ends != 0)
             begins, ends = begins & (begins - 1), ends & (ends - 1)
+            if not begins | ends:
+                break
     runs[2 * ended + 1] = BLOCK * len(words)
     return 2 * begun
 
 
 @kernel(_nrt=False)
 def _grow(
-    series: Array, first: int, second: int, run: tuple[int, int], rule: Rule, sums: Array,
-    found: Array, count: int,
+    values: Array, series: Array, pair: tuple[int, int], starts: Array, edges: int, rule: Rule,
+    scratch: _Scratch,
 ) -> int:  # fmt: skip
-    """Append the maximal intervals of a ``run`` of volumes whose shortest windows all pass.
+    """Write the maximal intervals of a pair's runs at the end of ``found``; return their first row.
 
-    r >= t is tested as c |c| >= t |t| v_a v_b, which needs no root. Places in ``sums`` count from
-    the run's beginning.
+    No interval outlasts one that starts later, so going backwards bounds the work.
     """
-    begin, length, left, width = run[0], run[1] - run[0], 0, sums.shape[1]
-    if length > rule.min_length:
-        _accumulate(series[first, begin : run[1]], series[second, begin : run[1]], sums)
-    error_a = 2 * _ROUNDING * length**2 * sums[2, length]
-    error_b = 2 * _ROUNDING * length**2 * sums[3, length]
-    # Beyond this range of scales the fourth powers overflow or vanish, and all is in doubt.
-    floor = (
-        error_a * error_b
-        if 1e-140 < min(error_a, error_b) <= max(error_a, error_b) < 1e110
-        else np.nan
-    )
-    limit = splat(rule.threshold * abs(rule.threshold))
-    for stop in range(rule.min_length + 1, length + 1):
-        failing, last = -1, stop - rule.min_length
-        for start in range(left, last, DOUBLE_LANES):
-            a = splat(sums[0, np.uint64(stop)]) - load(sums, start)
-            b = splat(sums[1, np.uint64(stop)]) - load(sums, width + start)
-            n = splat(sums[5, np.uint64(stop)]) - load(sums, 5 * width + start)
-            spread_a = n * (splat(sums[2, np.uint64(stop)]) - load(sums, 2 * width + start)) - a * a
-            spread_b = n * (splat(sums[3, np.uint64(stop)]) - load(sums, 3 * width + start)) - b * b
-            cross = n * (splat(sums[4, np.uint64(stop)]) - load(sums, 4 * width + start)) - a * b
-            excess = cross * magnitude(cross) - limit * spread_a * spread_b
-            margin = splat(floor) + splat(error_a) * magnitude(spread_b)
-            margin = margin + splat(error_b) * magnitude(spread_a)
-            live = (1 << min(last - start, DOUBLE_LANES)) - 1
-            if live & ~lanes_above(magnitude(excess), margin):
-                pair = first, second
-                failing = _last_failing(series, pair, begin + left, begin + stop, rule) - begin
-                break
-            above = lanes_above(excess, splat(0.0))
-            failed = live & (above if rule.below else ~above)
-            failing = start + highest_bit(failed) if failed else failing
-        if failing >= left:
-            found[count, 0], found[count, 1] = begin + left, begin + stop - 1
-            count, left = count + 1, failing + 1
-    found[count, 0], found[count, 1] = begin + left, run[1]
-    return count + 1
+    first, second, length = series[pair[0]], series[pair[1]], rule.min_length
+    growth, runs, found = scratch.growth, scratch.runs, scratch.found
+    row = len(found) - 1
+    for edge in range(edges - 2, -1, -2):
+        window = runs[np.uint64(edge)]
+        begin = starts[np.uint64(window)]
+        end = begin + runs[np.uint64(edge + 1)] - window - 1
+        stop = end + length
+        while end > begin:
+            low = max(begin, end - FEW_LANES)
+            live = (1 << (end - low)) - 1
+            doubtful = live & _grow_starts(first, second, low, stop - low, rule, growth[0])
+            while doubtful:
+                lane, doubtful = lowest_bit(doubtful), doubtful & (doubtful - 1)
+                growth[0, lane] = _grow_exactly(values, pair, low + lane, stop, rule)
+            # A start that falls short of ``stop`` closes an interval; few do.
+            reaches = load_few(growth, 0) + load_few(growth, FEW_LANES)
+            short = live & lanes_above(splat_few(stop - low - length), reaches)
+            while short:
+                lane = highest_bit(short)
+                found[row, 0], found[row, 1] = low + lane + 1, stop
+                row, stop = row - 1, low + lane + length + int(growth[0, lane])
+                short = ((1 << lane) - 1) & lanes_above(splat_few(stop - low - length), reaches)
+            end = low
+        found[np.uint64(row), 0], found[np.uint64(row), 1] = begin, stop
+        row -= 1
+    return row + 1
 
 
 @kernel(inline="always")
-def _accumulate(first: Array, second: Array, sums: Array) -> None:
-    """Prefix sums of a, b, a^2, b^2 and ab, with each series shifted to start at 0."""
-    origin_a, origin_b = first[0], second[0]
-    sum_a = sum_b = sum_aa = sum_bb = sum_ab = 0.0
-    for time in range(len(first)):
-        a, b = first[time] - origin_a, second[time] - origin_b
-        sum_a, sum_b = sum_a + a, sum_b + b
+def _grow_starts(
+    first: Array, second: Array, start: int, longest: int, rule: Rule, growth: Array
+) -> int:
+    """Lengthen the windows at eight starts together; write how many points each gains.
+
+    r >= t is tested as c |c| >= t |t| v_a v_b, which needs no root. Each of c, v_a and v_b is off
+    by at most 4 n + 96 float32 roundings of its energy, which counts 1/256 of the squared origin
+    for the rounding of the series themselves. Returns the lanes that this leaves in doubt.
+    """
+    origin_a, origin_b = load_few(first, start), load_few(second, start)
+    zero = sum_a = sum_b = sum_aa = sum_bb = sum_ab = gained = splat_few(0)
+    late_aa = late_bb = late_ab = zero
+    # Two points at a time, so that sums need not wait. The origin adds nothing and may be skipped.
+    half = rule.min_length // 2
+    for point in range(half):
+        time = start + rule.min_length % 2 + point
+        a, b = load_few(first, time) - origin_a, load_few(second, time) - origin_b
+        c, d = load_few(first, time + half) - origin_a, load_few(second, time + half) - origin_b
+        sum_a, sum_b = sum_a + (a + c), sum_b + (b + d)
         sum_aa, sum_bb, sum_ab = sum_aa + a * a, sum_bb + b * b, sum_ab + a * b
-        after = np.uint64(time + 1)
-        sums[0, after], sums[1, after] = sum_a, sum_b
-        sums[2, after], sums[3, after], sums[4, after] = sum_aa, sum_bb, sum_ab
+        late_aa, late_bb, late_ab = late_aa + c * c, late_bb + d * d, late_ab + c * d
+    sum_aa, sum_bb, sum_ab = sum_aa + late_aa, sum_bb + late_bb, sum_ab + late_ab
+
+    offset_a = origin_a * origin_a * splat_few(1 / 256)
+    offset_b = origin_b * origin_b * splat_few(1 / 256)
+    limit = splat_few(rule.threshold * abs(rule.threshold))
+    side = splat_few(-1.0 if rule.below else 1.0)
+    n, growing, doubtful = splat_few(rule.min_length), splat_few(1), 0
+    rounding = splat_few(2 * FLOAT32_ROUNDING * (4 * longest + 96))
+    for time in range(start + rule.min_length, start + longest):
+        a, b = load_few(first, time) - origin_a, load_few(second, time) - origin_b
+        n, sum_a, sum_b = n + splat_few(1), sum_a + a, sum_b + b
+        sum_aa, sum_bb, sum_ab = sum_aa + a * a, sum_bb + b * b, sum_ab + a * b
+        spread_a, spread_b = n * sum_aa - sum_a * sum_a, n * sum_bb - sum_b * sum_b
+        cross = n * sum_ab - sum_a * sum_b
+        excess = cross * magnitude(cross) - limit * spread_a * spread_b
+        error_a, error_b = rounding * n * (sum_aa + offset_a), rounding * n * (sum_bb + offset_b)
+        margin = splat_few(_UNDERFLOW) + error_a * (magnitude(spread_b) + error_b)
+        margin = margin + error_b * (magnitude(spread_a) + error_a)
+        doubtful |= lanes_above(growing * margin, magnitude(excess))
+        growing = where_above(side * excess, zero, growing, zero)
+        gained = gained + growing
+    store(growth, 0, gained)
+    return doubtful
 
 
 @kernel(_nrt=False)
-def _last_failing(series: Array, pair: tuple[int, int], left: int, stop: int, rule: Rule) -> int:
-    """The latest start, from ``left`` on, of a failing interval that ends at ``stop``; or -1.
-
-    Sums run back from ``stop`` and hold nothing outside the interval, so a spike cannot swamp them.
-    """
+def _grow_exactly(values: Array, pair: tuple[int, int], start: int, limit: int, rule: Rule) -> int:
+    """How many points the window at ``start`` gains, up to the stop ``limit``; in float64."""
     first, second = pair
-    origin_a, origin_b = series[first, stop - 1], series[second, stop - 1]
+    origin_a, origin_b = values[start, first], values[start, second]
     sum_a = sum_b = sum_aa = sum_bb = sum_ab = 0.0
-    for start in range(stop - 1, left - 1, -1):
-        a = series[first, np.uint64(start)] - origin_a
-        b = series[second, np.uint64(start)] - origin_b
+    for time in range(start, limit):
+        a, b = values[time, first] - origin_a, values[time, second] - origin_b
         sum_a, sum_b = sum_a + a, sum_b + b
         sum_aa, sum_bb, sum_ab = sum_aa + a * a, sum_bb + b * b, sum_ab + a * b
-        n = stop - start
+        n = time + 1 - start
         if n > rule.min_length:
             scale = np.sqrt(n * sum_aa - sum_a * sum_a) * np.sqrt(n * sum_bb - sum_b * sum_b)
             r = (n * sum_ab - sum_a * sum_b) / scale
             if not abs(r - rule.threshold) > _ROUNDING * n * n:
-                r = exact_correlation(series.T, first, second, start, stop)
+                r = exact_correlation(values, first, second, start, time + 1)
             if (r >= rule.threshold) == rule.below:
-                return start
-    return -1
+                return n - 1 - rule.min_length
+    return limit - start - rule.min_length
 
 
 @kernel(_nrt=False)

@@ -13,26 +13,27 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 32  # in a vector of float32
-DOUBLE_LANES = 4  # in a vector of float64
+LANES = 32  # in a wide vector of float32
+FEW_LANES = 8  # in a narrow one, and in a vector of float64
 
-_LAYOUTS = {
-    types.float32: ir.VectorType(ir.FloatType(), LANES),
-    types.float64: ir.VectorType(ir.DoubleType(), DOUBLE_LANES),
-}
 _INTEGER = ir.IntType(32)
 
 
 class _Vector(types.Type):  # type: ignore[misc]
-    """The numba type of a vector. ``+``, ``-`` and ``*`` work on it lane by lane."""
+    """The numba type of a vector. ``+``, ``-``, ``*`` and ``/`` work on it lane by lane."""
 
-    def __init__(self, dtype: Any) -> None:
-        super().__init__(f"vector of {dtype}")
+    def __init__(self, dtype: Any, count: int) -> None:
+        super().__init__(f"vector of {count} {dtype}")
         self.dtype = dtype
+        element = ir.FloatType() if dtype == types.float32 else ir.DoubleType()
+        self.layout = ir.VectorType(element, count)
 
+
+_WIDE, _NARROW = _Vector(types.float32, LANES), _Vector(types.float32, FEW_LANES)
+_DOUBLE = _Vector(types.float64, FEW_LANES)
 
 register_model(_Vector)(
-    lambda manager, vector: models.PrimitiveModel(manager, vector, _LAYOUTS[vector.dtype])
+    lambda manager, vector: models.PrimitiveModel(manager, vector, vector.layout)
 )
 
 
@@ -52,14 +53,17 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, layout:
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), layout.as_pointer())
 
 
-def _load(_typing: Any, array: Any, _position: Any) -> Any:
-    """The vector at a flat position of a contiguous array. Bounds are not checked."""
+def _loader(vector: _Vector) -> Any:
+    def load(_typing: Any, array: Any, _position: Any) -> Any:
+        """The vector at a flat position of a contiguous array. Bounds are not checked."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, _LAYOUTS[array.dtype])
-        return builder.load(address, align=4)
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            address = _address(context, builder, signature, arguments, vector.layout)
+            return builder.load(address, align=4)
 
-    return _Vector(array.dtype)(array, types.intp), emit
+        return vector(array, types.intp), emit
+
+    return intrinsic(load)
 
 
 def _store(_typing: Any, array: Any, _position: Any, vector: Any) -> Any:
@@ -72,10 +76,14 @@ def _store(_typing: Any, array: Any, _position: Any, vector: Any) -> Any:
     return types.void(array, types.intp, vector), emit
 
 
-def _splat(_typing: Any, value: Any) -> Any:
-    """One value in every lane."""
-    count = _LAYOUTS[value].count
-    return _operation(_Vector(value)(value), lambda builder, item: _repeat(builder, item, count))
+def _splatter(vector: _Vector) -> Any:
+    def splat(_typing: Any, _value: Any) -> Any:
+        """One value, rounded to the vector's type, in every lane."""
+        return _operation(
+            vector(vector.dtype), lambda builder, item: _repeat(builder, item, vector.layout.count)
+        )
+
+    return intrinsic(splat)
 
 
 def _define_arithmetic(symbol: Any, instruction: str) -> None:
@@ -86,27 +94,59 @@ def _define_arithmetic(symbol: Any, instruction: str) -> None:
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, _Vector) else None)
 
 
-def _magnitude(_typing: Any, vector: Any) -> Any:
-    """The absolute value of each lane."""
+def _elementwise(function: str) -> Any:
+    """LLVM's ``function`` of each lane."""
 
     def emit(builder: Any, value: Any) -> Any:
-        name = f"llvm.fabs.v{value.type.count}f{vector.dtype.bitwidth}"
+        bits = 32 if value.type.element == ir.FloatType() else 64
+        name = f"llvm.{function}.v{value.type.count}f{bits}"
         kind = ir.FunctionType(value.type, [value.type])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
 
-    return _operation(vector(vector), emit)
+    return intrinsic(lambda _typing, vector: _operation(vector(vector), emit))
 
 
-def _flag_above(_typing: Any, flags: Any, first: Any, second: Any, _bit: Any) -> Any:
-    """Set ``bit`` in the lanes of float32 ``flags`` where ``first > second``. NaN sets nothing."""
+def _rounded(_typing: Any, _vector: Any) -> Any:
+    """A vector of float64 as a narrow one of float32."""
+    return _operation(_NARROW(_DOUBLE), lambda builder, old: builder.fptrunc(old, _NARROW.layout))
+
+
+def _flag_above(_typing: Any, flags: Any, first: Any, second: Any) -> Any:
+    """Shift a bit into each lane of ``flags``: 1 where ``first > second``, and so 0 for NaN."""
     integers = ir.VectorType(_INTEGER, LANES)
 
-    def emit(builder: Any, flags: Any, first: Any, second: Any, bit: Any) -> Any:
-        above = builder.sext(builder.fcmp_ordered(">", first, second), integers)
-        raised = builder.and_(above, _repeat(builder, bit, LANES))
-        return builder.bitcast(builder.or_(builder.bitcast(flags, integers), raised), flags.type)
+    def emit(builder: Any, flags: Any, first: Any, second: Any) -> Any:
+        minus_one = builder.sext(builder.fcmp_ordered(">", first, second), integers)
+        bits = builder.bitcast(flags, integers)
+        return builder.bitcast(builder.sub(builder.add(bits, bits), minus_one), flags.type)
 
-    return _operation(flags(flags, first, second, types.uint32), emit)
+    return _operation(flags(flags, first, second), emit)
+
+
+def _where_above(_typing: Any, first: Any, second: Any, above: Any, otherwise: Any) -> Any:
+    """``above`` in the lanes where ``first > second``, and ``otherwise`` elsewhere, as for NaN."""
+
+    def emit(builder: Any, first: Any, second: Any, above: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", first, second), above, otherwise)
+
+    return _operation(above(first, second, above, otherwise), emit)
+
+
+def _least_positive(_typing: Any, least: Any, vector: Any) -> Any:
+    """Fold a wide ``vector`` into the narrow minimum ``least``.
+
+    Negative values and NaN are passed over, since their bits are larger unsigned numbers.
+    """
+    narrow, wide = ir.VectorType(_INTEGER, FEW_LANES), ir.VectorType(_INTEGER, LANES)
+
+    def emit(builder: Any, least: Any, value: Any) -> Any:
+        smallest, bits = builder.bitcast(least, narrow), builder.bitcast(value, wide)
+        for lane in range(0, LANES, FEW_LANES):
+            part = builder.shuffle_vector(bits, bits, narrow(list(range(lane, lane + FEW_LANES))))
+            smallest = builder.select(builder.icmp_unsigned("<", part, smallest), part, smallest)
+        return builder.bitcast(smallest, least.type)
+
+    return _operation(least(least, vector), emit)
 
 
 def _lanes_above(_typing: Any, first: Any, second: Any) -> Any:
@@ -140,11 +180,14 @@ def _highest_bit(_typing: Any, _word: Any) -> Any:
     return _operation(types.int64(types.uint64), emit)
 
 
-load = intrinsic(_load)
+load, load_few, load_double = map(_loader, (_WIDE, _NARROW, _DOUBLE))
+splat, splat_few, splat_double = map(_splatter, (_WIDE, _NARROW, _DOUBLE))
 store = intrinsic(_store)
-splat = intrinsic(_splat)
-magnitude = intrinsic(_magnitude)
+rounded = intrinsic(_rounded)
+magnitude, root = _elementwise("fabs"), _elementwise("sqrt")
 flag_above = intrinsic(_flag_above)
+where_above = intrinsic(_where_above)
+least_positive = intrinsic(_least_positive)
 lanes_above = intrinsic(_lanes_above)
 count_bits = intrinsic(_count_bits)
 lowest_bit = intrinsic(_lowest_bit)
@@ -152,3 +195,4 @@ highest_bit = intrinsic(_highest_bit)
 _define_arithmetic(operator.add, "fadd")
 _define_arithmetic(operator.sub, "fsub")
 _define_arithmetic(operator.mul, "fmul")
+_define_arithmetic(operator.truediv, "fdiv")

@@ -13,33 +13,35 @@ Here and in the other kernels, unsigned indices spare numba's test for negative 
 ``_nrt=False`` spares a kernel that allocates nothing its atomic reference counts.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
 from bayes_fmri.mining.lanes import (
+    FEW_LANES,
     LANES,
     flag_above,
+    lanes_above,
+    least_positive,
     load,
+    load_double,
     lowest_bit,
+    magnitude,
+    root,
+    rounded,
     splat,
+    splat_double,
+    splat_few,
     store,
+    where_above,
 )
 
 BLOCK = 32
-_FLOAT32_ROUNDING = 2.0**-24
+FLOAT32_ROUNDING = 2.0**-24
 # Added to a running count of changes for a missing value: more than any window has points.
 _MISSING = 2.0**26
-
-
-class _Panels(NamedTuple):
-    """One block of standardised series, in panels of 32 regions."""
-
-    series: Array  # (panels, points, 32)
-    means: Array  # (panels, 32 windows, 32)
-    spreads: Array  # like means; NaN where the window is flat or has a missing value
 
 
 @kernel()
@@ -69,92 +71,120 @@ def exact_correlation(values: Array, first: int, second: int, start: int, stop: 
     return float(max(cross / scale, -1.0))
 
 
-@kernel()
-def _standardise(
-    values: Array, times: Array, positions: Array, length: int, panel: int, out: _Panels
-) -> None:
-    """Fill one panel of ``out`` from the volumes ``times``; windows begin at ``positions``."""
-    points, first = len(times), panel * LANES
-    width = min(LANES, values.shape[1] - first)
-    raw = np.empty((points, LANES))
-    for point in range(points):
-        row = values[times[point], first : first + width]
-        for lane in range(width):
-            raw[point, lane] = row[lane]
-        for lane in range(width, LANES):
-            raw[point, lane] = 0.0
+@kernel(_nrt=False)
+def _fill_panel(
+    values: Array, times: Array, positions: Array, length: int, panel: int, table: Array,
+    work: Array, defined: Array,
+) -> None:  # fmt: skip
+    """Write the ``table`` and the ``defined`` bits of a panel of 32 regions.
 
-    centre, count, scale = np.zeros(LANES), np.zeros(LANES), np.zeros(LANES)
-    for point in range(points):
-        for lane in range(LANES):
-            present = abs(raw[point, lane]) < np.inf
-            centre[lane] += raw[point, lane] if present else 0.0
-            count[lane] += 1.0 if present else 0.0
-    for lane in range(LANES):
-        centre[lane] /= count[lane]
-    for point in range(points):
-        for lane in range(LANES):
-            deviation = raw[point, lane] - centre[lane]
-            scale[lane] += deviation * deviation if abs(deviation) < np.inf else 0.0
-    for lane in range(LANES):
-        scale[lane] = 1 / np.sqrt(scale[lane]) if scale[lane] > 0 else 0.0
+    The table has rows of 32: each window's mean and spread in turn, then the standardised volumes
+    ``times``. A spread is NaN where the window is flat or has a missing value.
+    """
+    n_regions = values.shape[1]
+    for lane in range(0, LANES, FEW_LANES):
+        first = panel * LANES + lane
+        for point in range(len(times)):
+            if first + FEW_LANES <= n_regions:
+                store(
+                    work[0],
+                    point * FEW_LANES,
+                    load_double(values, times[point] * n_regions + first),
+                )
+            else:
+                store(work[0], point * FEW_LANES, splat_double(0))
+                for index in range(n_regions - first):
+                    work[0, point, index] = values[times[point], first + index]
+        _standardise(work, len(times), table[2 * BLOCK * LANES + lane :])
+        _describe(work, positions, length, table[lane:])
+    usable = splat(0)
+    for window in range(len(positions) - 1, -1, -1):
+        usable = flag_above(usable, load(table, (2 * window + 1) * LANES), splat(-1))
+    store(defined, panel * LANES, usable)
 
-    running = np.empty((points + 1, 3, LANES))  # Sums, squares and changes up to each point.
-    running[0] = 0.0
-    series = out.series[panel]
-    for point in range(points):
-        before, after, previous = running[point], running[point + 1], raw[max(point - 1, 0)]
-        for lane in range(LANES):
-            value = (raw[point, lane] - centre[lane]) * scale[lane]
-            value = value if abs(value) < np.inf else 0.0
-            series[point, lane] = value
-            after[0, lane] = before[0, lane] + value
-            after[1, lane] = before[1, lane] + value * value
-        for lane in range(LANES):
-            jump = abs(raw[point, lane] - previous[lane])
-            change = 1.0 if jump > 0 else 0.0
-            after[2, lane] = before[2, lane] + (change if jump < np.inf else _MISSING)
 
-    weight = 1 / np.sqrt(length)
+@kernel(inline="always")
+def _if_finite(test: Any, value: Any, otherwise: float) -> Any:
+    return where_above(splat_double(np.inf), magnitude(test), value, splat_double(otherwise))
+
+
+@kernel(_nrt=False)
+def _standardise(work: Array, points: int, series: Array) -> None:
+    """From eight series in ``work[0]``, their sums, squares and changes before each point."""
+    raw, sums, squares, changes = work[0], work[1], work[2], work[3]
+    zero, one = splat_double(0), splat_double(1)
+    centre = count = energy = total = square = changed = zero
+    for point in range(points):
+        value = load_double(raw, point * FEW_LANES)
+        centre, count = centre + _if_finite(value, value, 0), count + _if_finite(value, one, 0)
+    centre = centre / count
+    for point in range(points):
+        deviation = load_double(raw, point * FEW_LANES) - centre
+        energy = energy + _if_finite(deviation, deviation * deviation, 0)
+    scale, previous = where_above(energy, zero, one / root(energy), zero), load_double(raw, 0)
+    for point in range(points):
+        value = load_double(raw, point * FEW_LANES)
+        jump, previous = magnitude(value - previous), value
+        changed = changed + _if_finite(jump, where_above(jump, zero, one, zero), _MISSING)
+        value = (value - centre) * scale
+        value = _if_finite(value, value, 0)
+        total, square, after = total + value, square + value * value, (point + 1) * FEW_LANES
+        store(series, point * LANES, rounded(value))
+        store(sums, after, total)
+        store(squares, after, square)
+        store(changes, after, changed)
+
+
+@kernel(_nrt=False)
+def _describe(work: Array, positions: Array, length: int, table: Array) -> None:
+    """Write the means and spreads of eight series, from what ``_standardise`` left."""
+    sums, squares, changes = work[1], work[2], work[3]
+    weight, undefined = splat_double(1 / np.sqrt(length)), splat_double(np.nan)
     for window in range(len(positions)):
-        before, second = running[positions[window]], running[positions[window] + 1]
-        after = running[positions[window] + length]
-        means, spreads = out.means[panel, window], out.spreads[panel, window]
-        for lane in range(LANES):
-            mean = (after[0, lane] - before[0, lane]) * weight
-            spread = np.sqrt(abs(after[1, lane] - before[1, lane] - mean * mean))
-            changes = after[2, lane] - second[2, lane]
-            means[lane] = mean
-            spreads[lane] = spread if (changes > 0) & (changes < _MISSING) else np.nan
+        before, after = positions[window] * FEW_LANES, (positions[window] + length) * FEW_LANES
+        mean = (load_double(sums, after) - load_double(sums, before)) * weight
+        energy = load_double(squares, after) - load_double(squares, before) - mean * mean
+        changed = load_double(changes, after) - load_double(changes, before + FEW_LANES)
+        energy = where_above(changed, splat_double(0), magnitude(energy), undefined)
+        energy = where_above(splat_double(_MISSING), changed, energy, undefined)
+        store(table, 2 * window * LANES, rounded(mean))
+        store(table, (2 * window + 1) * LANES, root(rounded(energy)))
+
+
+@kernel(inline="always")
+def _product(own: Array, other: Array, place: int) -> Any:
+    return splat(own[np.uint64(place)]) * load(other, place)
 
 
 @kernel(_nrt=False)
 def _screen(
-    panels: _Panels, region: int, panel: int, positions: Array, length: int, threshold: float,
+    own: Array, other: Array, positions: Array, length: int, threshold: float, slack: float,
     flags: Array,
-) -> None:  # fmt: skip
-    """Flag, for ``region`` against a panel, the windows that surely pass and that might."""
-    home, lane = np.uint64(region // LANES), np.uint64(region % LANES)
-    own, own_means, own_spreads = panels.series[home], panels.means[home], panels.spreads[home]
-    other, means, spreads = panels.series[panel], panels.means[panel], panels.spreads[panel]
-    bound = np.float32(_FLOAT32_ROUNDING * (2 * len(own) + 32))
-    high, low, limit = splat(bound), splat(-bound), np.float32(threshold)
-    entered = left = sure = maybe = splat(np.float32(0))
+) -> bool:  # fmt: skip
+    """Flag the windows in which a region passes with a panel, once ``slack`` is added.
+
+    ``other`` is the panel's flat table, and ``own`` begins at the region's lane of its own.
+    Returns whether a window might fail if ``slack`` were subtracted instead.
+    """
+    window, span, limit = len(positions) - 1, length * LANES, splat(threshold)
+    products, passed, closest = splat(slack), splat(0), splat_few(np.inf)
+    position = positions[window]
+    place = (2 * BLOCK + position) * LANES
     for point in range(length):
-        entered = entered + splat(own[point, lane]) * load(other, point * LANES)
-    point = 0
-    for window in range(len(positions)):
-        while point < positions[window]:
-            ahead = point + length
-            left = left + splat(own[np.uint64(point), lane]) * load(other, point * LANES)
-            entered = entered + splat(own[np.uint64(ahead), lane]) * load(other, ahead * LANES)
-            point += 1
-        excess = entered - left - splat(own_means[window, lane]) * load(means, window * LANES)
-        excess = excess - splat(limit * own_spreads[window, lane]) * load(spreads, window * LANES)
-        sure = flag_above(sure, excess, high, 1 << window)
-        maybe = flag_above(maybe, excess, low, 1 << window)
-    store(flags, 0, sure)
-    store(flags, LANES, maybe)
+        products = products + _product(own, other, place + point * LANES)
+    while True:  # Backwards, so that the first window ends in the lowest bit.
+        if position == positions[np.uint64(window)]:
+            means, spreads = 2 * window * LANES, (2 * window + 1) * LANES
+            excess = products - _product(own, other, means)
+            excess = excess - limit * splat(own[np.uint64(spreads)]) * load(other, spreads)
+            passed, closest = flag_above(passed, excess, splat(0)), least_positive(closest, excess)
+            if not window:
+                break
+            window -= 1
+        position, place = position - 1, place - LANES
+        products = products + (_product(own, other, place) - _product(own, other, place + span))
+    store(flags, 0, passed)
+    return bool(lanes_above(splat_few(2 * slack), closest))
 
 
 @kernel(_nrt=False)
@@ -162,19 +192,39 @@ def _settle(
     values: Array, starts: Array, length: int, threshold: float, first: int,
     seconds: tuple[int, int], flags: Array,
 ) -> None:  # fmt: skip
-    """Add to the sure ``flags`` the doubtful windows that pass in float64."""
-    any_doubt = np.uint32(0)
-    for lane in range(LANES):
-        any_doubt |= flags[lane] ^ flags[LANES + lane]
-    for second in range(seconds[0], seconds[1] if any_doubt else 0):
+    """Of the windows that might pass (row 0) but not surely (row 1), clear those that fail."""
+    for second in range(seconds[0], seconds[1]):
         lane = second % LANES
-        doubtful = np.uint64(flags[lane] ^ flags[LANES + lane])
+        doubtful = np.uint64(flags[0, lane] ^ flags[1, lane])
         while doubtful:
             window = lowest_bit(doubtful)
             doubtful &= doubtful - np.uint64(1)
             start = starts[window]
-            if exact_correlation(values, first, second, start, start + length) >= threshold:
-                flags[lane] |= 1 << window
+            if not exact_correlation(values, first, second, start, start + length) >= threshold:
+                flags[0, lane] ^= 1 << window
+
+
+@kernel(_nrt=False)
+def _decide(
+    values: Array, starts: Array, positions: Array, length: int, threshold: float,
+    rows: tuple[int, int], wanted: Array, tables: Array, panel: int, flags: Array, words: Array,
+) -> None:  # fmt: skip
+    """Write one block's ``words`` for the pairs whose second region is in ``panel``."""
+    n_regions, base = values.shape[1], panel * LANES
+    offset, end = pair_number(rows[0], rows[0] + 1, n_regions), min(base + LANES, n_regions)
+    bound = FLOAT32_ROUNDING * (2 * (positions[-1] + length) + 32)
+    for first in range(rows[0], min(rows[1], end - 1)):
+        low = max(base, first + 1)
+        pair = pair_number(first, low, n_regions)
+        if len(wanted) and not _any(wanted, pair, pair + end - low):
+            continue
+        own, other = tables[first // LANES, first % LANES :], tables[panel]
+        if _screen(own, other, positions, length, threshold, bound, flags[0]):
+            _screen(own, other, positions, length, threshold, -bound, flags[1])
+            _settle(values, starts, length, threshold, first, (low, end), flags)
+        source, target = flags[0, low - base :], words[pair - offset :]
+        for index in range(end - low):
+            target[index] = source[index]
 
 
 @kernel()
@@ -206,43 +256,28 @@ def window_pass(
     offset = pair_number(rows[0], rows[0] + 1, n_regions)
     words = np.zeros((n_blocks, pair_number(rows[1], rows[1] + 1, n_regions) - offset), np.uint32)
     defined = np.zeros((n_blocks, n_panels * LANES), np.uint32)
-    flags = np.empty(2 * LANES, np.uint32)
+    flags = np.empty((2, LANES), np.uint32)
     for block in range(n_blocks):
         begins = starts[block * BLOCK : (block + 1) * BLOCK]
         times, positions = _lay_out(begins, length)
-        panels = _Panels(
-            np.empty((n_panels, len(times), LANES), np.float32),
-            np.empty((n_panels, BLOCK, LANES), np.float32),
-            np.empty((n_panels, BLOCK, LANES), np.float32),
-        )
+        tables = np.empty((n_panels, (2 * BLOCK + len(times)) * LANES), np.float32)
+        work = np.zeros((4, len(times) + 1, FEW_LANES))
         for panel in range(rows[0] // LANES, n_panels):
-            _standardise(values, times, positions, length, panel, panels)
-            base = panel * LANES
-            usable = defined[block, base : base + LANES]
-            for window in range(len(begins)):
-                for lane in range(LANES):
-                    present = panels.spreads[panel, window, lane] >= 0
-                    usable[lane] |= np.uint32(1 << window) if present else np.uint32(0)
-
-            end = min(base + LANES, n_regions)
-            for first in range(rows[0], min(rows[1], end - 1)):
-                low = max(base, first + 1)
-                pair = pair_number(first, low, n_regions)
-                if len(wanted) and not _any(wanted, pair, pair + end - low):
-                    continue
-                _screen(panels, first, panel, positions, length, threshold, flags)
-                _settle(values, begins, length, threshold, first, (low, end), flags)
-                for second in range(low, end):
-                    place = np.uint64(pair - offset + second - low)
-                    words[block, place] = flags[np.uint64(second - base)]
+            _fill_panel(
+                values, times, positions, length, panel, tables[panel], work, defined[block]
+            )
+            _decide(
+                values, begins, positions, length, threshold, rows, wanted, tables, panel, flags,
+                words[block],
+            )  # fmt: skip
     return words, defined
 
 
-@kernel()
+@kernel(_nrt=False)
 def _any(mask: Array, start: int, stop: int) -> bool:
     found = False
     for index in range(start, stop):
-        found |= mask[index]
+        found |= mask[np.uint64(index)]
     return found
 
 

@@ -67,6 +67,18 @@ def test_long_intervals_a_hair_from_the_threshold():
         assert (found == [(0, 40)]) == (threshold < critical)
 
 
+@pytest.mark.parametrize("jump", [0, 1e3, 1e7])
+def test_long_runs_far_from_the_first_value(jump):
+    """Past a large jump, float32 has few digits left for the series themselves."""
+    rng = np.random.default_rng(4)
+    values = (rng.standard_normal((70, 2)) + 2 * rng.standard_normal((70, 1))).cumsum(axis=0)
+    values[1:] += jump
+    values[40:, 0] += 4
+    expected = naive.maximal_intervals(*values.T, 6, 0.2)
+    assert max(stop - start for start, stop in expected) > 20
+    assert spans(correlated_intervals(values, 6, 0.2)) == expected
+
+
 def test_the_whole_series_can_be_an_interval():
     values = np.tile(np.random.default_rng(0).standard_normal((300, 1)), 2)
     assert spans(lamina(values, 25, 1.0)) == spans(lamina(values, 300, 0.9)) == [(0, 300)]
