@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from bayes_fmri._runtime.arrays import Array
@@ -105,6 +104,8 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, domains: Any = None) -> float:
         """Accuracy."""
+        from sklearn.metrics import accuracy_score  # Slower to import than a fit is to run.
+
         return float(accuracy_score(y, self.predict(X, domains), sample_weight=sample_weight))
 
     def to_pymc(

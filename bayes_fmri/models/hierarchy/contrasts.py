@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.protocols import ContrastMoments
@@ -58,6 +57,8 @@ class ScepticalModel(FittedSystem):
 
 def adjust(tails: Array) -> Array:
     """Benjamini-Hochberg adjusted values; NaN marks a feature that is not tested."""
+    from scipy import stats  # Slower to import than a fit is to run.
+
     tested = ~np.isnan(tails)
     adjusted = np.full(len(tails), np.nan)
     if tested.any():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri._runtime.kernels import REORDER, blocks, kernel
 from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
@@ -18,7 +18,7 @@ from bayes_fmri.models.hierarchy.elimination import (
 )
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
-from bayes_fmri.models.hierarchy.quadrature import BLOCK, Quadrature, map_with_progress
+from bayes_fmri.models.hierarchy.quadrature import Quadrature, feature_blocks, map_with_progress
 from bayes_fmri.models.hierarchy.system import System
 
 
@@ -52,10 +52,10 @@ class SystemPosterior(IndependentChecks):
         size, n_features = len(self.system.prior.location), self.system.statistics.n_features
         quadrature = Quadrature(self.system, 2048 if size <= 2 else 8192)
         log_ratios, sigma = np.empty((n_draws, size, n_features)), np.empty((n_draws, n_features))
-        streams = rng.spawn(-(-n_features // BLOCK))
+        streams = _streams(rng, n_features)
 
         def draw_variances(block: slice) -> None:
-            stream = streams[block.start // BLOCK]
+            stream = streams[block.start]
             nodes = quadrature.nodes(np.arange(block.start, block.stop), np.empty(0))
             lanes = np.arange(len(nodes.df))
             repeats = stream.multinomial(n_draws, nodes.weights.T)
@@ -84,12 +84,15 @@ class SystemPosterior(IndependentChecks):
         sigma = sigma * system.prior.varying
         theta = np.empty((n_draws, len(design.levels), n_features))
         fixed = np.empty((n_draws, design.n_fixed, n_features))
-        streams = rng.spawn(-(-n_features // BLOCK))
+        streams = _streams(rng, n_features)
 
         def draw_means(block: slice) -> None:
-            variances = log_ratios[..., block].copy(), sigma[:, block].copy()
-            features = np.arange(block.start, block.stop)
-            _draw_means(*inputs, features, variances, streams[block.start // BLOCK], (theta, fixed))
+            features, stream = np.arange(block.start, block.stop), streams[block.start]
+            shape = (len(system.pattern.components), len(features))
+            for some in blocks(n_draws, max(2**16 // (shape[0] * shape[1]), 8)):
+                variances = log_ratios[some, :, block].copy(), sigma[some, block].copy()
+                normals = stream.standard_normal((some.stop - some.start, *shape))
+                _draw_means(*inputs, features, variances, normals, (theta[some], fixed[some]))
 
         map_with_progress(draw_means, n_features, self.n_jobs, "Drawing means")
         draws = {
@@ -102,13 +105,21 @@ class SystemPosterior(IndependentChecks):
         return {name: values for name, values in draws.items() if values.size}
 
 
+def _streams(rng: np.random.Generator, n_features: int) -> dict[int, np.random.Generator]:
+    """A fast generator for each block of features, by the block's start."""
+    return {
+        block.start: np.random.Generator(np.random.SFC64(rng.integers(2**63, size=2)))
+        for block in feature_blocks(n_features)
+    }
+
+
 @kernel(fastmath=REORDER)
 def _draw_means(
     pattern: Pattern,
     equations: Equations,
     features: Array,
     variances: tuple[Array, Array],
-    rng: np.random.Generator,
+    normals: Array,
     out: tuple[Array, Array],
 ) -> None:
     log_ratios, sigma = variances
@@ -116,14 +127,11 @@ def _draw_means(
     normal = assemble(pattern, equations, features)[0]
     width, first, n_columns = len(features), features[0], len(pattern.components)
     first_fixed = n_columns - fixed.shape[1]
-    coefficients = np.empty((n_columns, width))
     for draw in range(len(sigma)):
-        factor = normal.copy()
+        factor, coefficients = normal.copy(), normals[draw]
         factorize(pattern, factor, precisions(equations, features, log_ratios[draw]))
         for column in range(n_columns):
             diagonal = pattern.starts[column]
-            for f in range(width):
-                coefficients[column, f] = rng.standard_normal()
             for f in range(width):
                 coefficients[column, f] *= sigma[draw, f] * np.sqrt(factor[diagonal, f])
         substitute(pattern, factor, coefficients)

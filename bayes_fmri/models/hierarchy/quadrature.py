@@ -34,7 +34,7 @@ from bayes_fmri.models.hierarchy.units import evenly
 
 _PROPOSAL_DF = 4
 # Features integrated together: few enough that a small job still spreads over the cores.
-BLOCK = 64
+_BLOCK = 64
 
 
 class Nodes(NamedTuple):
@@ -61,7 +61,9 @@ class Quadrature:
         self.search = Search(
             prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100, False
         )
-        rounds = [32 << min(size, 4)] * (2 if prior.flat_power or size > 2 else 1) + [n_nodes]
+        rounds = [max(64, 16 << min(size, 5))] * (2 if prior.flat_power or size > 2 else 1) + [
+            n_nodes
+        ]
         self.rounds = [_standard_nodes(size, count) for count in rounds]
 
     def nodes(self, features: Array, contrast: Array) -> Nodes:
@@ -141,11 +143,17 @@ def integrate_contrast(
     return ContrastMoments(*np.where(unseen, np.nan, moments))
 
 
+def feature_blocks(n_features: int) -> list[slice]:
+    """An even number of equal blocks, whatever the thread count, so that seeds give one result."""
+    n_blocks = 2 * -(-n_features // (2 * _BLOCK))
+    return blocks(n_features, max(-(-n_features // n_blocks), 16))
+
+
 def map_with_progress(
     function: Callable[[slice], None], n_features: int, n_jobs: int | None, description: str
 ) -> None:
     """Call ``function`` on each block of features, on threads, with a bar if it takes long."""
-    spans = blocks(n_features, BLOCK)
+    spans = feature_blocks(n_features)
     for group in track(blocks(len(spans), 16 * thread_count(n_jobs)), description):
         map_threads(function, spans[group], n_jobs)
 
