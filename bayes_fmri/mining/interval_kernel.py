@@ -149,13 +149,13 @@ def _find_runs(
     blocks, runs = scratch.blocks, scratch.runs
     listed = passing = 0
     for block in range(len(words)):  # Listing the blocks first spares a branch in each.
-        carry, passing = passing >> (BLOCK - 1), np.int64(words[block, np.uint64(column)]) ^ flip
+        carry, passing = passing >> (BLOCK - 1), words[block, np.uint64(column)] ^ flip
         blocks[np.uint64(listed)] = block
         listed += (passing | carry) != 0
     begun = ended = carry = 0
     for index in range(listed):
         row = np.uint64(blocks[index])
-        passing = np.int64(words[row, np.uint64(column)]) ^ flip
+        passing = words[row, np.uint64(column)] ^ flip
         passing &= defined[row, first] & defined[row, second]
         before = (passing << 1 | carry) & (2**BLOCK - 1)
         joined, carry = passing & before & follows[row], passing >> (BLOCK - 1)

@@ -61,7 +61,7 @@ class Autoregression(NamedTuple):
         series /= np.where(norms > 0, norms, np.inf)
         order = max(1, min(_ORDER, len(series) // _POINTS_PER_LAG))
         lagged = np.array([np.vdot(series[:-lag], series[lag:]) for lag in range(1, order + 1)])
-        variance = (1 + _ADDED_NOISE) * max(np.count_nonzero(norms), 1)
+        variance = (1 + _ADDED_NOISE) * max(int(np.count_nonzero(norms)), 1)
         polynomial = np.r_[1, -linalg.solve_toeplitz(np.r_[variance, lagged[:-1]], lagged)]
 
         energy = (_residuals(series, censor, polynomial) ** 2).sum(axis=1)
