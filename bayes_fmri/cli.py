@@ -139,6 +139,10 @@ def predict(
     model: Annotated[Path, Argument(help="A model.nc that was fitted to images.")],
     images: Images,
     output: Output,
+    subjects: Annotated[
+        Literal["new", "same"] | None,
+        Option(help="Whether ids that the model knows are new people here, or the same."),
+    ] = None,
     n_jobs: Jobs = None,
     overwrite: Overwrite = False,
     events: Events = None,

@@ -1,9 +1,10 @@
 """Images that hold an example per map, and the table that labels them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
+from itertools import groupby, takewhile
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,13 @@ from bayes_fmri.io.labels import (
     Selection,
     count_within,
     name_levels,
-    typed_levels,
+    with_levels,
 )
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.tables import find_column, read_table
 
 _FILE_COLUMNS = ("file", "filename", "path", "image")
+_EXTENSION = re.compile(r"\.(nii(\.gz)?|gii|img|hdr)$", re.IGNORECASE)
 _MAPS_PER_PART = 64
 
 
@@ -76,9 +78,8 @@ def plan_betas(
     counts = [image.n_volumes for image in images]
     with naming(name_of(labels, "The label table")):
         table = _label_table(labels, sources, counts, selection)
-    given = [level for level in LEVELS if level in table]
-    levels = about.loc[about.index.repeat(counts)].reset_index(drop=True)
-    levels = levels.assign(**typed_levels(table[given]))
+        given = [level for level in LEVELS if level in table]
+        levels = with_levels(about.loc[about.index.repeat(counts)], table[given])
     levels["trial"] = count_within(levels)
     chosen = selection.rows(table[LABEL])
     starts = np.cumsum([0, *counts[:-1]])
@@ -117,13 +118,12 @@ def _label_table(
 
 def _rows_by_file(files: pd.Series, sources: list[Path]) -> list[int] | slice:
     """The row that names each image, by the last parts of its path."""
-    rows: dict[tuple[str, ...], list[int]] = {}
-    for row, file in enumerate(files):
-        rows.setdefault(Path(str(file).replace("\\", "/")).parts, []).append(row)
-    found = [
-        next((rows[path.parts[n:]] for n in range(len(path.parts)) if path.parts[n:] in rows), [])
-        for path in sources
-    ]
+    names = [_parts(file) for file in files]
+    found = _matching_rows(names, sources)
+    if not any(found):  # The folder may have moved since the table was written.
+        folders = zip(*(name[:-1] for name in names), strict=False)
+        shared = len(list(takewhile(lambda level: len(set(level)) == 1, folders)))
+        found = _matching_rows([name[shared:] for name in names], sources)
     if len(files) == len(sources):
         # The column may name stimuli, or files such as beta_0001.nii that every subject has.
         in_order = all(row in matches for row, matches in enumerate(found))
@@ -138,3 +138,18 @@ def _rows_by_file(files: pd.Series, sources: list[Path]) -> list[int] | slice:
                 + f" for {path}."
             )
     return [matches[0] for matches in found]
+
+
+def _parts(path: Any) -> tuple[str, ...]:
+    """The folders and the name of a path from any system, without an image's extension."""
+    return PureWindowsPath(_EXTENSION.sub("", str(path))).parts
+
+
+def _matching_rows(names: list[tuple[str, ...]], sources: list[Path]) -> list[list[int]]:
+    rows: dict[tuple[str, ...], list[int]] = {}
+    for row, name in enumerate(names):
+        rows.setdefault(name, []).append(row)
+    return [
+        next((rows[parts[n:]] for n in range(len(parts)) if parts[n:] in rows), [])
+        for parts in map(_parts, sources)
+    ]

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_fmri.io.files import FileError, as_list, decoding, in_natural_order, is_path
+from bayes_fmri.io.files import FileError, as_list, decoding, in_natural_order, is_path, name_of
 
 #: Index levels, outermost first, and the BIDS key of each.
 LEVELS = {"study": "study", "subject": "sub", "session": "ses", "task": "task", "run": "run"}
@@ -20,11 +20,15 @@ CONFOUNDS = ("desc-confounds_timeseries.tsv", "desc-confounds_regressors.tsv")
 
 EVENTS = ("events.tsv",)
 BRAIN_MASKS = ("desc-brain_mask.nii.gz", "desc-brain_mask.nii")
+NATIVE_SPACES = ("T1w", "T2w", "anat", "func", "boldref", "fsnative")
 
 _ENTITY = re.compile(r"(?:^|_)([a-z]+)-([^_.]+)")
 # Files that differ in one of these are versions of one run, or runs of different experiments.
 _CHOICES = ("task", "space", "res", "den", "hemi", "desc", "seg", "atlas", "echo", "part", "rec")
 _IDENTITY = ("study", "sub", "ses", "task", "acq", "dir", "run")
+# In the name of a derivative, what follows the name of the run that it was made from.
+_DERIVED = re.compile(r"_(space|seg|atlas|hemi|res|den|stat|desc)-.*|_[^_]*$")
+_GENERIC_FOLDER = re.compile(r"(fmriprep|xcp_?d).*|derivatives|bids|raw(data)?", re.IGNORECASE)
 
 
 def entities(source: Any) -> dict[str, str]:
@@ -46,7 +50,8 @@ def _entities(path: str) -> dict[str, str]:
 
 def dataset_folder(path: Path) -> Path | None:
     """The folder that holds the file's ``sub-*`` folder, if it is in one."""
-    return next((up.parent for up in path.parents[:3] if up.name.startswith("sub-")), None)
+    depths = (depth for depth, name in enumerate(path.parts[-2:-5:-1]) if name.startswith("sub-"))
+    return next((path.parents[depth + 1] for depth in depths), None)
 
 
 def _raw_folder(dataset: Path) -> Path:
@@ -78,9 +83,7 @@ def _find_files(
     folder: Path, kinds: Sequence[tuple[str, ...]], select: Mapping[str, Any]
 ) -> list[Path]:
     """The selected files of the first of ``kinds`` (name endings) that ``folder`` holds."""
-    # A raw data set stands for its preprocessed images.
-    inner = (folder / name for name in ("derivatives/fmriprep", "fmriprep", "derivatives"))
-    folder = next((found for found in inner if any(found.glob("sub-*/"))), folder)
+    folder = _preprocessed(folder)
     patterns = ("*", "func/*", "ses-*/func/*", "sub-*/*", "sub-*/func/*", "sub-*/ses-*/func/*")
     files = [
         path
@@ -95,6 +98,17 @@ def _find_files(
     wanted = ", ".join(f"*{ending}" for endings in kinds for ending in endings)
     chosen = f" that match {dict(select)}" if select else ""
     raise FileError(f"{folder}: there are no files named {wanted}{chosen}. List the files instead.")
+
+
+def _preprocessed(folder: Path) -> Path:
+    """fMRIPrep's folder within a raw data set, which stands for it; or else ``folder``."""
+    inner = [*folder.glob("derivatives/*/"), *folder.glob("*/")]
+    found = [path for path in inner if path.name.casefold().startswith("fmriprep")]
+    found = sorted(path for path in found if any(path.glob("sub-*/")))
+    if len(found) > 1:
+        raise FileError(f"{folder}: it holds both {found[0]} and {found[1]}. Give one of them.")
+    found += [folder / "derivatives"] if any(folder.glob("derivatives/sub-*/")) else [folder]
+    return found[0]
 
 
 def _selected(paths: Iterable[Path], select: Mapping[str, Any]) -> list[Path]:
@@ -125,16 +139,43 @@ def _one_version(paths: list[Path], folder: Path, select: Mapping[str, Any]) -> 
                 f"{folder}: the runs differ in {key}: {values}. Choose with "
                 f"select={{{key!r}: {example!r}}}."
             )
-    return paths
+    # XCP-D can also write a task's runs joined end to end, under a name without run or dir.
+    names = [frozenset(_identity(path).items()) for path in paths]
+    joined = {
+        whole
+        for name in names
+        for keys in (("run",), ("dir",), ("run", "dir"))
+        if (whole := frozenset(item for item in name if item[0] not in keys)) != name
+    }
+    return [
+        path
+        for path, name in zip(paths, names, strict=True)
+        if name not in joined or not is_postprocessed(path)
+    ]
+
+
+def is_postprocessed(path: Path) -> bool:
+    """Whether a file is named as XCP-D names its results."""
+    return path.name.endswith(TIME_SERIES) or "_desc-denoised" in path.name
+
+
+def outliers(source: Any) -> Path | None:
+    """The table in which XCP-D flags the volumes that it removed or interpolated."""
+    if not is_path(source) or not is_postprocessed(source):
+        return None
+    table: Path = source.with_name(_DERIVED.sub("", source.name, count=1) + "_outliers.tsv")
+    return table if table.is_file() else None
 
 
 def companions(path: Path, endings: tuple[str, ...], raw: bool = False) -> list[Path]:
     """The files that apply to ``path`` by the BIDS inheritance principle, most specific first."""
     dataset = dataset_folder(path)
-    folders = [up for up in path.parents if dataset and up.is_relative_to(dataset)] or [path.parent]
+    roots = [dataset or path.parent]
     if raw and dataset:
-        sources = [_raw_folder(dataset), dataset / "sourcedata/raw", dataset / "sourcedata"]
-        folders += [source / up.relative_to(dataset) for source in sources for up in folders]
+        roots += [_raw_folder(dataset), dataset / "sourcedata/raw", dataset / "sourcedata"]
+    below = path.parts[len(roots[0].parts) : -1]
+    depths = range(len(below), -1, -1)
+    folders = [root.joinpath(*below[:depth]) for root in roots for depth in depths]
     # Comparing names as text first keeps a flat folder of thousands of runs quick.
     prefix = (path.name.split("_")[0].split(".")[0] + "_", "task-", "ses-", "run-", *endings)
     found = [
@@ -210,8 +251,8 @@ def _by_name(run: Any, candidates: list[Any], role: str) -> Any:
     best = sorted(path for path in matches if len(_identity(path)) == most)
     if len(best) != 1:
         raise FileError(
-            f"{run}: {len(best)} of the {role} files match its subject, session, task and run"
-            + (f" ({best[0]} and {best[1]})." if best else ".")
+            f"{name_of(run, 'An image without a name')}: {len(best)} of the {role} files match "
+            "its subject, session, task and run" + (f" ({best[0]} and {best[1]})." if best else ".")
         )
     return best[0]
 
@@ -219,25 +260,36 @@ def _by_name(run: Any, candidates: list[Any], role: str) -> Any:
 def describe(sources: list[Any]) -> pd.DataFrame:
     """A row per file with its study, subject, session, task and run, where names give them."""
     found = [entities(source) for source in sources]
-    table = pd.DataFrame(found, index=range(len(found)), columns=list(LEVELS.values()))
-    table.columns = list(LEVELS)
-    table["study"] = table["study"].astype(object).fillna(pd.Series(_study_names(sources)))
+    columns: dict[str, Any] = {
+        level: [each.get(key) for each in found] for level, key in LEVELS.items()
+    }
+    studies = zip(columns["study"], _study_names(sources), strict=True)
+    columns["study"] = [named or folder for named, folder in studies]
     for level in ("subject", "session"):
-        table[level] = table[level].map(f"{LEVELS[level]}-{{}}".format, na_action="ignore")
-    if all(str(run).isdigit() for run in table["run"].dropna()):
-        table["run"] = table["run"].map(int, na_action="ignore").astype("Int64")
-    return table.dropna(axis="columns", how="all")
+        columns[level] = [label and f"{LEVELS[level]}-{label}" for label in columns[level]]
+    columns = {level: labels for level, labels in columns.items() if any(labels)}
+    if "run" in columns and all(run is None or run.isdigit() for run in columns["run"]):
+        columns["run"] = pd.array([run and int(run) for run in columns["run"]], "Int64")
+    return pd.DataFrame(columns, index=range(len(found)))
 
 
 def _study_names(sources: list[Any]) -> list[str | None]:
     """Each data set's folder name, with as many parents as it takes to tell them apart."""
     datasets = [dataset_folder(source) if is_path(source) else None for source in sources]
-    folders = [dataset and _raw_folder(dataset) for dataset in datasets]
+    folders = [dataset and _study_folder(dataset) for dataset in datasets]
     distinct = {folder for folder in folders if folder}
     depth = 1
     while len({folder.parts[-depth:] for folder in distinct}) < len(distinct):
         depth += 1
     return ["/".join(folder.parts[-depth:]) if folder else None for folder in folders]
+
+
+def _study_folder(dataset: Path) -> Path:
+    """The nearest folder with a name of its own: many studies have one called ``fmriprep``."""
+    folder = _raw_folder(dataset)
+    while _GENERIC_FOLDER.fullmatch(folder.name):
+        folder = folder.parent
+    return folder
 
 
 def refuse_duplicates(sources: list[Any], table: pd.DataFrame) -> None:

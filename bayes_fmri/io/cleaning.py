@@ -24,6 +24,7 @@ from bayes_fmri.io.tables import (
 _MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 _TISSUE = ("csf", "white_matter")
 _DISPLACEMENT = "framewise_displacement"
+_UNSTEADY = ("non_steady_state_outlier", "NonSteadyStateOutlier")
 _ESTIMATES = ("window", "glm", "lss")
 
 
@@ -88,8 +89,8 @@ def find_confounds(runs: list[Any], given: Any) -> list[Any]:
     found = [bids.beside(run, bids.CONFOUNDS) for run in runs]
     if any(found) and not all(found):
         raise FileError(
-            f"{runs[found.index(None)]}: it has no confounds file, though other runs do. Restore "
-            "the file, or pass confounds=None to clean all runs without."
+            f"{name_of(runs[found.index(None)], 'An image')}: it has no confounds file, though "
+            "other runs do. Restore the file, or pass confounds=None to clean all runs without."
         )
     return found
 
@@ -110,11 +111,11 @@ def read_nuisance(
     if confounds is not None:
         with naming(name_of(confounds, f"The confounds of {run}")):
             table = _volume_table(confounds, n_volumes, run)
-            columns = _regressor_names(table, settings.confound_columns)
+            columns = _regressor_names(table, settings.confound_columns, confounds)
             if settings.global_signal and (column := find_column(table, "global_signal")):
                 columns, needs_global_signal = list(dict.fromkeys([*columns, column])), False
             regressors = _complete(table, columns)
-            unsteady = fnmatch.filter(table.columns, "non_steady_state_outlier*")
+            unsteady = [name for name in table if name.startswith(_UNSTEADY)]
             censored = _complete(table, unsteady).any(axis=1)
     elif settings.confound_columns:
         raise FileError(f"{run}: confound_columns needs a confounds table; pass confounds=.")
@@ -126,6 +127,23 @@ def read_nuisance(
             table = table if displacement is None else _volume_table(source, n_volumes, run)
             censored = censored | (_displacement(table) > settings.max_fd)
     return Nuisance(regressors, censored, needs_global_signal)
+
+
+def read_outliers(run: Any, n_volumes: int) -> Array:
+    """XCP-D's flag for each volume that was acquired. The run may lack the flagged ones."""
+    if (path := bids.outliers(run)) is None:
+        return np.zeros(n_volumes, dtype=bool)
+    with naming(path):
+        table = read_table(path)
+        if (column := find_column(table, "denoising", _DISPLACEMENT)) is None:
+            raise ValueError(f"it has no {_DISPLACEMENT} column that flags volumes.")
+        flags: Array = _complete(table, [column])[:, 0] != 0
+        if n_volumes not in (len(flags), len(flags) - flags.sum()):
+            raise ValueError(
+                f"it has {len(flags)} rows and flags {flags.sum()}, but {run} has {n_volumes} "
+                "volumes."
+            )
+    return flags
 
 
 def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
@@ -144,11 +162,15 @@ def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
     return table
 
 
-def _regressor_names(table: pd.DataFrame, patterns: tuple[str, ...] | None) -> list[str]:
+def _regressor_names(
+    table: pd.DataFrame, patterns: tuple[str, ...] | None, source: Any
+) -> list[str]:
     if patterns is None:
         # fMRIPrep called the translations X, Y and Z in early versions.
         motion = [find_column(table, name, name.removeprefix("trans_")) for name in _MOTION]
-        if all(motion):
+        # Only fMRIPrep's whole table has too many columns. A selection from it is meant as it is.
+        is_whole = find_column(table, "std_dvars") or name_of(source, "").endswith(bids.CONFOUNDS)
+        if all(motion) and is_whole:
             return list(filter(None, motion + [find_column(table, name) for name in _TISSUE]))
         return list(table.columns)
     names = []

@@ -133,6 +133,10 @@ def is_image(source: Any) -> bool:
     return isinstance(source, nib.filebasedimages.FileBasedImage)
 
 
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower().endswith("gz")
+
+
 class Image:
     """An image whose header has been read and checked.
 
@@ -169,13 +173,14 @@ class Image:
 
     def _describe_nifti(self, image: Any) -> None:
         shape, header = image.shape, image.header
-        if len(shape) < 3 or math.prod(shape[4:]) != 1:
+        # AFNI puts maps on the fifth axis.
+        if len(shape) < 3 or sum(length != 1 for length in shape[3:]) > 1:
             raise FileError(f"{self.name}: shape {shape} is neither a volume nor a series of them.")
         is_nifti = isinstance(header, nib.Nifti1Header)
         code = int(header["sform_code"]) if is_nifti else 0
         self.grid = Grid("NIfTI", tuple(map(int, shape[:3])), np.array(image.affine), code)
         self.n_volumes, self._data = int(math.prod(shape[3:])), image.dataobj
-        if is_nifti and len(shape) > 3:
+        if is_nifti and len(shape) > 3 and shape[3] > 1:
             step, unit = header["pixdim"][4], header.get_xyzt_units()[1]
             # A bare 1 is what libraries write when nobody gave them a TR.
             if step > 0 and unit in _SECONDS and (step, unit) != (1, "unknown"):
@@ -224,7 +229,7 @@ class Image:
         claimed = math.prod(shape) * proxy.dtype.itemsize
         path = Path(str(proxy.file_like))
         held = path.stat().st_size
-        room = held * _MOST_COMPRESSION if path.suffix.endswith("gz") else held - proxy.offset
+        room = held * _MOST_COMPRESSION if _is_gzipped(path) else held - proxy.offset
         if claimed > room or min(shape) < 1 or self.grid.size > _MOST_LOCATIONS:
             raise FileError(
                 f"{self.name}: the header claims shape {shape}, a size of {claimed:,} bytes, in a "
@@ -240,7 +245,7 @@ class Image:
                 elif stored.flags.c_contiguous:
                     values = stored.take(locations, axis=1)
                 else:  # CIFTI keeps each location's series together.
-                    values = stored[:, locations]
+                    values = stored.T.take(locations, axis=0).T
                 values = values.astype(np.float32, copy=False)
                 yield values if (slope, intercept) == (1, 0) else values * slope + intercept
 
@@ -250,13 +255,14 @@ class Image:
             yield np.asanyarray(data), 1, 0
             return
         spans = blocks(self.n_volumes, _CHUNK_BYTES // (4 * self.grid.size))
-        if not isinstance(data, ArrayProxy) or not is_path(data.file_like):
+        # Subclasses scale in ways of their own, as AFNI's does volume by volume.
+        if type(data) is not ArrayProxy or not is_path(data.file_like):
             series = np.asanyarray(data).reshape(*self.grid.shape, -1)
             for span in spans:
                 yield series[..., span].T.reshape(-1, self.grid.size), 1, 0
             return
         path = Path(str(data.file_like))
-        opener: Any = igzip.open if path.suffix.endswith("gz") else io.open
+        opener: Any = igzip.open if _is_gzipped(path) else io.open
         with opener(path, "rb") as stream:
             layout = ((self.grid.size, self.n_volumes), data.dtype, data.offset)
             volumes = ArrayProxy(stream, layout, mmap=False)

@@ -10,6 +10,7 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io import bids
 from bayes_fmri.io.files import name_of, naming
+from bayes_fmri.io.participants import id_key
 from bayes_fmri.io.tables import find_column, near_duplicates, read_table, with_types
 
 #: The column in which a table's chosen labels are kept while it is read.
@@ -66,9 +67,23 @@ def name_levels(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns={find_column(table, *names): to for to, names in LEVELS.items()})
 
 
-def typed_levels(table: pd.DataFrame) -> pd.DataFrame:
-    """Numbers as numbers, but ids as text."""
-    return with_types(table, text=set(LEVELS) - {"run"}).reset_index(drop=True)
+def with_levels(named: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """The levels from files' names, with those of a table that has the same rows over them."""
+    table = with_types(table, text=set(LEVELS) - {"run"}).reset_index(drop=True)
+    if "subject" in named and "subject" in table:
+        pairs = dict.fromkeys(zip(named["subject"], table["subject"].map(str), strict=True))
+        own = {_person(label) for label, _ in pairs}
+        for label, given in pairs:
+            if pd.notna(label) and _person(label) != _person(given) and _person(given) in own:
+                raise ValueError(
+                    f"it gives the subject {given!r} to an image of {label!r}. Its rows are in "
+                    "another order than the images."
+                )
+    return named.reset_index(drop=True).assign(**table)
+
+
+def _person(label: Any) -> str:
+    return id_key(label).lstrip("0")
 
 
 def describe_images(sources: list[Any], metadata: Any) -> pd.DataFrame:
@@ -82,7 +97,7 @@ def describe_images(sources: list[Any], metadata: Any) -> pd.DataFrame:
         table = name_levels(read_table(metadata))
         if len(table) != len(sources):
             raise ValueError(f"there are {len(table)} rows for {len(sources)} images.")
-        return about.assign(**typed_levels(table))
+        return with_levels(about, table)
 
 
 def count_within(levels: pd.DataFrame) -> pd.Series:

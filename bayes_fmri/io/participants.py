@@ -45,7 +45,7 @@ def join_participants(
                 f"{name}: {'several rows' if found else 'no row'} in {table_name} for {whose}. "
                 f"The ids there begin {ids.tolist()[:3]}; ids= says whose each scan is."
             )
-        if pd.notna(subject) and owners.setdefault(found[0], _key(subject)) != _key(subject):
+        if pd.notna(subject) and owners.setdefault(found[0], id_key(subject)) != id_key(subject):
             raise FileError(
                 f"{name}: {subject!r} and another id both match line {found[0]} of {table_name}."
             )
@@ -90,7 +90,7 @@ def _studies(about: pd.DataFrame, table: pd.DataFrame) -> pd.Series:
 def _refuse_duplicates(ids: pd.Series, studies: pd.Series) -> None:
     seen: dict[tuple[str, str], int] = {}
     for line, text, study in zip(ids.index, ids, studies, strict=True):
-        if (first := seen.setdefault((study, _key(text)), line)) != line:
+        if (first := seen.setdefault((study, id_key(text)), line)) != line:
             raise ValueError(f"duplicate id {text!r}, on lines {first} and {line}.")
 
 
@@ -98,14 +98,14 @@ class _Lookup:
     """The lines of a table by id, whatever the letter case and with or without ``sub-``."""
 
     def __init__(self, ids: pd.Series) -> None:
-        self.lines = {_key(text): line for line, text in ids.items()}
+        self.lines = {id_key(text): line for line, text in ids.items()}
         # A spreadsheet turns 0050142 into 50142, but leaves sub-01 alone.
         self.numbers = {
             text: line for line, text in ids.items() if text.isdigit() and text[0] != "0"
         }
 
     def find(self, text: str) -> list[int]:
-        key = _key(text)
+        key = id_key(text)
         line = self.lines.get(key, self.numbers.get(key.lstrip("0")))
         return [] if line is None else [line]
 
@@ -138,5 +138,6 @@ def _as_text(value: Any) -> str:
     return str(int(value)) if whole else str(value).strip()
 
 
-def _key(text: Any) -> str:
+def id_key(text: Any) -> str:
+    """An id without its letter case and its ``sub-``."""
     return _PREFIX.sub("", _as_text(text).casefold())

@@ -27,11 +27,8 @@ class Series:
         return self.name, self.values.shape[1] if self.regions is None else list(self.regions)
 
 
-def line_up(
-    series: list[Series], metadata: pd.DataFrame | None, regions: Iterable[Hashable] | None
-) -> Scans:
+def line_up(series: list[Series], metadata: pd.DataFrame | None, regions: list[Hashable]) -> Scans:
     """The files as `Scans`, with NaN for the regions that a file lacks."""
-    regions = all_regions([one.outline for one in series]) if regions is None else list(regions)
     trs = [np.nan if one.tr is None else one.tr for one in series]
     return Scans(
         [_aligned(one, regions) for one in series],
@@ -42,9 +39,20 @@ def line_up(
     )
 
 
-def all_regions(outlines: list[tuple[str, list[Hashable] | int]]) -> list[Hashable]:
-    """Every region that any file has, from each one's `Series.outline`."""
+def all_regions(
+    outlines: list[tuple[str, list[Hashable] | int]], chosen: Iterable[Hashable] | None = None
+) -> list[Hashable]:
+    """The ``chosen`` regions, or else every one that any file has, from each `Series.outline`."""
     bare = [(file, count) for file, count in outlines if isinstance(count, int)]
+    files = {tuple(names): file for file, names in outlines if not isinstance(names, int)}
+    if chosen is not None:
+        chosen, known = list(chosen), {str(name).casefold() for names in files for name in names}
+        if not bare and (unknown := [name for name in chosen if str(name).casefold() not in known]):
+            raise ValueError(
+                f"No file has the region {unknown[0]!r}. Those of {outlines[0][0]} begin "
+                f"{list(next(iter(files))[:3])}."
+            )
+        return chosen
     if len(bare) == len(outlines):
         return list(range(bare[0][1]))
     if bare:
@@ -52,7 +60,6 @@ def all_regions(outlines: list[tuple[str, list[Hashable] | int]]) -> list[Hashab
             f"{bare[0][0]}: it has no region names, though other files do. Name its regions, in "
             "order, with regions=."
         )
-    files = {tuple(names): file for file, names in outlines if not isinstance(names, int)}
     # The fullest list comes first, so the order is the atlas's even if the first scan has gaps.
     fullest, *others = sorted(files, key=len, reverse=True)
     regions = dict(zip(_keys(fullest), fullest, strict=True))

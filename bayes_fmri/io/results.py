@@ -15,6 +15,10 @@ from bayes_fmri.io.files import PathLike
 # Cells that a spreadsheet would evaluate, and cells that look like an escaped one.
 _ESCAPED = re.compile(r"'*(\s*[=+\-@]|[\t\r]|n/a\Z)")
 _NUMBER = re.compile(r"[+-]\d+(\.\d+)?")
+_LABELS = (
+    *("study", "site", "subject", "session", "task"),
+    *("label", "predicted", "condition", "feature", "region", "region_a", "region_b"),
+)
 
 
 @contextmanager
@@ -49,14 +53,15 @@ def write_tsv(table: pd.DataFrame, path: PathLike) -> None:
         table.to_csv(scratch, sep="\t", index=False, na_rep="n/a", lineterminator="\r\n")
 
 
-def read_tsv(path: PathLike, text: tuple[str, ...] = ("subject", "label", "predicted")) -> Any:
+def read_tsv(path: PathLike, text: tuple[str, ...] = _LABELS) -> Any:
     """Read a table that `write_tsv` wrote, with its labels as they were.
 
     Parameters
     ----------
     path : path
     text : tuple of str
-        Columns to keep as text even where they look like numbers, such as ``007``.
+        Columns to keep as text even where they look like numbers, such as ``007``. By default
+        those in which the commands write ids, conditions and regions.
 
     Returns
     -------

@@ -1,7 +1,7 @@
 """Runs with events: checked first, and cut into trials later, perhaps on another machine."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from bayes_fmri.io.cleaning import (
     clean,
     nuisance_basis,
     read_nuisance,
+    read_outliers,
     with_global_signal,
 )
 from bayes_fmri.io.events import in_window, read_events, recorded, trial_weights
@@ -104,6 +105,12 @@ def plan_run(
             raise ValueError("the TR is missing from header and sidecar. Pass tr= in seconds.")
     times = start + tr * np.arange(image.n_volumes)
     nuisance = read_nuisance(confounds, image.n_volumes, settings, image.name)
+    if len(flagged := read_outliers(source, image.n_volumes)) > image.n_volumes:
+        raise FileError(
+            f"{image.name}: {flagged.sum()} volumes were removed from it, so onsets no longer "
+            "fit. Read fMRIPrep's run instead, with max_fd."
+        )
+    nuisance = replace(nuisance, censored=nuisance.censored | flagged)
     with naming(f"{name_of(events_source, 'The events')} (for {image.name})"):
         events = read_events(events_source)
         events[LABEL] = selection.labels(events)

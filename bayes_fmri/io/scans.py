@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from bayes_fmri.io.cleaning import (
     is_auto,
     nuisance_basis,
     read_nuisance,
+    read_outliers,
     with_global_signal,
 )
 from bayes_fmri.io.files import FileError, is_path, map_files, name_of, naming
 from bayes_fmri.io.images import Image, is_image
 from bayes_fmri.io.participants import join_participants
-from bayes_fmri.io.regions import Series, line_up
+from bayes_fmri.io.regions import Series, all_regions, line_up
 from bayes_fmri.io.series import ORIENTATIONS, read_series
 from bayes_fmri.io.space import Space, build_space
 from bayes_fmri.io.tables import find_column
@@ -56,10 +58,18 @@ class ScanFile:
             tr = run_timing(self.source, self.image, self.tr, self.override_tr)[0]
             if np.isinf(values).any():
                 raise ValueError(f"volume {np.argwhere(np.isinf(values))[0, 0]} is infinite.")
+            flagged = read_outliers(self.source, len(values))
+            if len(flagged) > len(values):
+                kept, values = (
+                    values,
+                    np.full((len(flagged), values.shape[1]), np.nan, values.dtype),
+                )
+                values[~flagged] = kept
             nuisance = read_nuisance(
                 self.confounds, len(values), self.settings, self.name, self.displacement
             )
-            nuisance = replace(nuisance, censored=nuisance.censored | np.isnan(values).all(axis=1))
+            censored = nuisance.censored | flagged | np.isnan(values).all(axis=1)
+            nuisance = replace(nuisance, censored=censored)
             sizes = None if self.space is None else self.space.sizes
             values = _cleaned(
                 values, with_global_signal(nuisance, values, sizes), tr, self.settings
@@ -148,7 +158,7 @@ def read_scans(
         **options,
     )
     series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs))
-    return line_up(series, metadata, regions)
+    return line_up(series, metadata, all_regions([one.outline for one in series], regions))
 
 
 def plan_scans(
@@ -197,6 +207,8 @@ def plan_scans(
         if (column := find_column(metadata, tr)) is None:
             raise ValueError(f"tr={tr!r} is no column of the participants table: {list(metadata)}.")
         tr = metadata[column]
+    if atlas is not None:
+        _refuse_native_spaces(sources)
     spaces, images = zip(*_open_images(sources, names, mask, atlas, atlas_labels), strict=True)
     if atlas is None and is_auto(confounds):
         confounds = None  # Region series come from a pipeline that has cleaned them already.
@@ -220,6 +232,16 @@ def _metadata(sources: list[Any], ids: Any, participants: Any, id_column: str | 
     if "run" in metadata and metadata["run"].notna().all():
         metadata["run"] = metadata["run"].tolist()
     return metadata.assign(file=[str(source) if is_path(source) else None for source in sources])
+
+
+def _refuse_native_spaces(sources: list[Any]) -> None:
+    """One atlas cannot lie on the brains of several people, each in a space of their own."""
+    native = [path for path in sources if bids.entities(path).get("space") in bids.NATIVE_SPACES]
+    if len({bids.entities(path).get("sub") for path in native}) > 1:
+        raise FileError(
+            f"{native[0]}: it is in one person's own space, so no one atlas fits all the images. "
+            "Read the images in a template's space, or each person with their own atlas."
+        )
 
 
 def _open_images(
@@ -248,7 +270,7 @@ def _open_images(
 
 def _displacements(sources: list[Any], confounds: list[Any], given: Any) -> list[Any]:
     if given is not None:
-        one_scan = not is_path(given) and all(isinstance(n, float | int) for n in given)
+        one_scan = not is_path(given) and all(isinstance(n, Real) for n in given)
         return bids.pair(sources, [given] if one_scan else given, "displacement")
     return [
         bids.beside(source, bids.CONFOUNDS) or bids.beside(source, _MOTION_TABLES)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.files import decoding
@@ -98,28 +99,35 @@ class _Table(NamedTuple):
 
 
 def _parse_quickly(path: Path) -> _Table | None:
-    """Most files are plain numbers below their first lines, and pandas reads those far faster."""
+    """Most files are plain numbers below their first lines, and Arrow reads those far faster."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             head = split_cells(unicodedata.normalize("NFC", "".join(islice(file, _HEAD_LINES))))
         header = _names(head.text[0]) if _is_header(head.text) else None
-        values = pd.read_csv(
-            path,
-            sep=r"\s+" if head.separator == " " else head.separator,
-            header=None,
-            skiprows=head.lines[0] - (header is None),
-            dtype=np.float64,
-            na_values=MISSING,
-            keep_default_na=False,
-            compression=None,
-        ).to_numpy()
+        content = path.read_bytes()
+        if head.separator == " ":
+            content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
+        names = list(map(str, range(head.text.shape[1])))
+        skipped = int(head.lines[0]) - (header is None)
+        table = csv.read_csv(
+            pa.BufferReader(content),
+            csv.ReadOptions(
+                use_threads=False, block_size=2**28, skip_rows=skipped, column_names=names
+            ),
+            csv.ParseOptions(delimiter=head.separator),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.float64()), null_values=list(MISSING)
+            ),
+        )
     except ValueError:
         return None
-    # pandas pads short rows with NaN, so a gap in the last column calls for a closer look.
-    if values.shape[1] != head.text.shape[1] or len(values) < 2 or np.isnan(values[:, -1]).any():
+    if len(table) < 2:
         return None
-    has_blank_column = header and ("" in header[1:] or np.isnan(values[:, 0]).all())
-    return None if has_blank_column else _Table(values, header)
+    values = table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
+    # A row or a column with nothing in it may be a gap in the data or only in the layout.
+    absent = np.isnan(values)
+    has_blank_column = header and ("" in header[1:] or (not header[0] and absent[:, 0].all()))
+    return None if has_blank_column or absent.all(axis=1).any() else _Table(values, header)
 
 
 def _parse_by_cell(path: Path) -> _Table:

@@ -162,6 +162,7 @@ def _holds_values(row: list[str]) -> bool:
     return all(map(is_number, row[1:] if len(row) > 2 else row))
 
 
+@lru_cache(maxsize=4096)  # The files of a cohort repeat their headers.
 def is_number(cell: str) -> bool:
     """Whether a cell reads as a number or as a missing one."""
     try:

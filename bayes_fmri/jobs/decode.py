@@ -71,6 +71,7 @@ def run_predict(
     output: Path,
     *,
     overwrite: bool,
+    subjects: str | None = None,
     n_jobs: int | None = None,
     **reading: Any,
 ) -> None:
@@ -86,7 +87,7 @@ def run_predict(
         _describe(plan, record)
         classes = pd.Index(estimator.classes_, name="condition")
         probabilities = pd.concat(
-            pd.DataFrame(estimator.predict_proba(X), X.index, classes)
+            pd.DataFrame(_probabilities(estimator, X, subjects), X.index, classes)
             for X in map_trials(plan, n_jobs)
         )
         table = plan.table.filter(["onset", "duration"])
@@ -103,6 +104,23 @@ def run_predict(
             truth, predicted = table["label"].astype(str), table["predicted"].astype(str)
             log.info("Accuracy %.3f", (truth == predicted).mean())
             figures.save_confusion(truth, predicted, folder / "confusion.png")
+
+
+def _probabilities(estimator: Any, X: pd.DataFrame, subjects: str | None) -> Any:
+    """Most studies have a sub-01. The model refuses one from another study unless it is told."""
+    if subjects == "new" and "subject" in X.index.names:
+        X = X.rename(index="new/{}".format, level="subject")
+    elif subjects == "same" and "study" in X.index.names:
+        X = X.droplevel("study")
+    try:
+        return estimator.predict_proba(X)
+    except ValueError as error:
+        if "repeats across 'study'" not in str(error):
+            raise
+        raise ValueError(
+            f"The model knows a {X.index.get_level_values('subject')[0]!r} from another study. "
+            "Add --subjects new if these are other people, or --subjects same if they are not."
+        ) from None
 
 
 def _describe(plan: Plan, record: dict[str, Any]) -> None:

@@ -100,5 +100,5 @@ def in_volumes(name: str, length: Any, scans: Scans, least: int) -> Array:
 def known_tr(scans: Scans, why: str) -> Array:
     """Every scan's TR, or an error that begins with ``why``."""
     if scans.tr is None or np.isnan(scans.tr).any():
-        raise ValueError(f"{why}, which needs every scan's TR: pass Scans(series, tr=...).")
+        raise ValueError(f"{why}, which needs every scan's TR. Give it with tr=.")
     return scans.tr

@@ -66,6 +66,7 @@ def confounds(seed=0):
     table["trans_x_derivative1"] = table["trans_x"].diff()
     table["framewise_displacement"] = np.r_[np.nan, np.full(N_VOLUMES - 1, 0.1)]
     table.loc[[10, 30], "framewise_displacement"] = 0.9
+    table["std_dvars"] = np.r_[np.nan, random.uniform(0.8, 1.2, N_VOLUMES - 1)]
     return table
 
 

@@ -75,6 +75,18 @@ def test_predict_reads_new_runs_as_the_model_did(study, tmp_path):
     )
 
 
+def test_predict_asks_whether_another_study_has_the_same_people(study, tmp_path):
+    folder, model = make.fmriprep(tmp_path / "other", ["01"], [1], seed=100), study[1] / "model.nc"
+    assert "--subjects new" in run("predict", model, folder, "-o", tmp_path / "out", code=1)
+    X = read_trials(folder, like=load(model)).X.reset_index(drop=True)
+    for choice, label in {"new": "sub-77", "same": "sub-01"}.items():
+        run("predict", model, folder, "--subjects", choice, "-o", tmp_path / choice)
+        written = read_tsv(tmp_path / choice / "predictions.tsv")
+        expected = load(model).predict_proba(X, domains=[label] * len(X)).max(axis=1)
+        np.testing.assert_allclose(written["probability"], expected, rtol=1e-12)
+        assert set(written["subject"]) == {"sub-01"}
+
+
 def test_decode_streams_surfaces_given_by_a_shell_wildcard(tmp_path):
     names = [f"sub-{subject}_task-a" for subject in range(3)]
     series = [make.dense_series(make.bold_array(seed, (40,)).T) for seed in range(3)]

@@ -162,7 +162,7 @@ def test_start_time_moves_the_window(tmp_path, bold):
 
 def test_two_folders_of_one_name_stay_two_studies(tmp_path):
     folders = [make.fmriprep(tmp_path / lab / "bids", ["01"], [1]) for lab in ("north", "south")]
-    assert read_trials(folders).X.index.unique("study").tolist() == ["north/bids", "south/bids"]
+    assert read_trials(folders).X.index.unique("study").tolist() == ["north", "south"]
 
 
 def test_a_folder_with_two_spaces_asks_which(tmp_path, bold):
