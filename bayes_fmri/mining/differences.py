@@ -15,6 +15,7 @@ from bayes_fmri.data.scans import Scans
 from bayes_fmri.mining.correlation import whole_scan_correlations
 from bayes_fmri.mining.counting import SupportRule
 from bayes_fmri.mining.pairs import count_pairs, group_sizes, named_groups, pair_columns
+from bayes_fmri.mining.people import PEOPLE, SITES, named_like, repeated_across
 from bayes_fmri.mining.search import Query, find_groups
 from bayes_fmri.mining.settings import Length, Thresholds, check_count
 from bayes_fmri.mining.significance import corrected_p
@@ -30,7 +31,7 @@ def compare_support(
     max_size: int | None = 3,
     *,
     levels: Sequence[Hashable] | None = None,
-    person: str = "subject",
+    person: str | None = None,
     within: str | None = "site",
     static: bool = True,
     max_global_corr: float | None = None,
@@ -55,9 +56,12 @@ def compare_support(
         As in ``mine_groups``.
     levels : pair of labels, optional
         The difference is the first minus the second. By default, the two labels in sorted order.
-    person, within : str
-        The metadata columns that name people and sites. If there is no ``subject`` column each
-        scan is a person, and if there is no ``site`` column there is one site.
+    person : str, optional
+        The metadata column that names people: by default ``subject`` or ``participant_id``, in
+        any letter case. Without one, each scan is a person.
+    within : str or None
+        The column within whose levels people are named and permuted. The default stands for the
+        columns ``site``, ``site_id`` and ``study``, as far as there are any.
     static : bool
         Also compare every pair's whole-scan correlation.
     n_permutations : int
@@ -71,7 +75,8 @@ def compare_support(
         ``kind`` ("group", "dynamic pair" or "static pair"), ``regions``, ``size``, each label's
         ``mean_<label>`` (a fraction of the scan, or r), ``difference`` (adjusted for site), ``t``
         and ``p_corrected`` (two-sided, family-wise over all rows). Each kind is sorted by the
-        size of the difference.
+        size of the difference. A scan in which a region is flat or missing throughout is left out
+        of the rows with that region.
     """
     check_count("n_permutations", n_permutations, 1)
     query = Query(min_support=min_support, max_size=max_size, **search)
@@ -83,7 +88,8 @@ def compare_support(
     design = _Design.of(scans, totals > 0, by, levels, person, within)
 
     members = find_groups(counter, query).members
-    pooled = design.pool(counter.group_units(members)) / design.pool(totals[:, None])
+    measured = _measured_regions(scans)[:, members].all(axis=2)
+    pooled = design.mean(counter.group_units(members), totals[:, None] * measured)
     kinds = np.where(group_sizes(members) > 2, 0, 1)
     regions = named_groups(members, scans.regions)
     if static:
@@ -93,8 +99,8 @@ def compare_support(
         correlations = np.array(
             map_threads(partial(whole_scan_correlations, scans), range(len(scans)), n_jobs)
         )
-        weighted = design.pool(np.nan_to_num(correlations) * totals[:, None])
-        pooled = np.hstack([pooled, weighted / design.pool(totals[:, None])])
+        weights = totals[:, None] * ~np.isnan(correlations)
+        pooled = np.hstack([pooled, design.mean(np.nan_to_num(correlations) * weights, weights)])
         kinds = np.concatenate([kinds, np.full(len(pairs), 2)])
         regions = np.concatenate([regions, named_groups(pairs, scans.regions)])
 
@@ -103,14 +109,23 @@ def compare_support(
             "kind": np.array(["group", "dynamic pair", "static pair"], dtype=object)[kinds],
             "regions": regions,
             "size": np.fromiter(map(len, regions), dtype=np.int64),
-            f"mean_{levels[0]}": pooled[design.first].mean(axis=0),
-            f"mean_{levels[1]}": pooled[~design.first].mean(axis=0),
+            f"mean_{levels[0]}": pd.DataFrame(pooled[design.first]).mean().to_numpy(),
+            f"mean_{levels[1]}": pd.DataFrame(pooled[~design.first]).mean().to_numpy(),
         }
         | design.test(pooled, n_permutations, np.random.default_rng(random_state))
     )
     table = table.iloc[np.lexsort((-table["difference"].abs(), kinds))].reset_index(drop=True)
     table.attrs = {"n_regions": scans.n_regions, "paired": design.paired}
     return table
+
+
+def _measured_regions(scans: Scans) -> Array:
+    """(scans, regions + 1): whether each region varies. The last column answers for padding."""
+    varies = np.ones((len(scans), scans.n_regions + 1), dtype=bool)
+    for scan, values in enumerate(scans):
+        if len(kept := values[~scans.censor[scan]]):
+            varies[scan, :-1] = np.fmax.reduce(kept) > np.fmin.reduce(kept)
+    return varies
 
 
 def _column(scans: Scans, name: str) -> pd.Series:
@@ -128,13 +143,12 @@ def _two_levels(scans: Scans, by: str, levels: Sequence[Hashable] | None) -> lis
     return chosen
 
 
-def _codes(scans: Scans, name: str | None, usual: str, otherwise: Array) -> Array:
-    """A metadata column as integers. Only a column with its ``usual`` name may be absent."""
-    if name is None or (name == usual and name not in scans.metadata):
-        return otherwise
-    if _column(scans, name).isna().any():
-        raise ValueError(f"The metadata column {name!r} has missing values.")
-    return pd.factorize(_column(scans, name))[0]  # type: ignore[no-any-return]
+def _codes(scans: Scans, names: list[str]) -> Array:
+    """A number for each combination of the metadata columns ``names``."""
+    for name in names:
+        if _column(scans, name).isna().any():
+            raise ValueError(f"The metadata column {name!r} has missing values.")
+    return np.asarray(scans.metadata.groupby(names, sort=False, observed=True).ngroup())
 
 
 class _Design(NamedTuple):
@@ -147,14 +161,23 @@ class _Design(NamedTuple):
 
     @classmethod
     def of(
-        cls, scans: Scans, usable: Array, by: str, levels: list[Hashable], person: str,
+        cls, scans: Scans, usable: Array, by: str, levels: list[Hashable], person: str | None,
         within: str | None,
     ) -> "_Design":  # fmt: skip
         """Find the design from the metadata of the ``usable`` scans."""
+        sites = named_like(scans.metadata, SITES)
+        ids = [person] if person else named_like(scans.metadata, PEOPLE)[:1]
+        if within != "site":
+            if ids and not person and not within and repeated_across(scans.metadata, ids[0], sites):
+                raise ValueError(
+                    f"The labels in {ids[0]!r} repeat across {sites}. Pass person={ids[0]!r} if "
+                    "they are the same people, or else a column that tells them apart."
+                )
+            sites = [within] if within else []
         table = pd.DataFrame(
             {
-                "site": _codes(scans, within, "site", np.zeros(len(scans), dtype=int)),
-                "person": _codes(scans, person, "subject", np.arange(len(scans))),
+                "site": _codes(scans, sites) if sites else 0,
+                "person": _codes(scans, ids) if ids else np.arange(len(scans)),
                 "first": (scans.metadata[by] == levels[0]).to_numpy(bool),
             }
         )[usable]
@@ -175,7 +198,8 @@ class _Design(NamedTuple):
         strata = pd.factorize(rows["stratum"])[0]
         if not (rows.groupby("stratum")["first"].nunique() == 2).any():
             raise ValueError(
-                f"No {within} has both labels of {by!r}, so their effects cannot be told apart. "
+                f"No {' and '.join(sites) or 'site'} has both labels of {by!r}, so their effects "
+                "cannot be told apart. "
                 "Pass within=None to compare the sites themselves."
             )
         if len(rows) - strata.max() - 2 < 1:
@@ -184,14 +208,20 @@ class _Design(NamedTuple):
         pooling = sparse.csr_array(entries, shape=(len(rows), len(scans)))
         return cls(pooling, rows["first"].to_numpy(), strata, paired)
 
-    def pool(self, values: Array) -> Array:
-        """Sum (scans, columns) values to (rows, columns)."""
-        return self.scans @ values  # type: ignore[no-any-return]
+    def mean(self, sums: Array, weights: Array) -> Array:
+        """Pool (scans, columns) ``sums`` to a ratio for each row; NaN where it has no weight."""
+        with np.errstate(invalid="ignore"):
+            return np.asarray((self.scans @ sums) / (self.scans @ weights))
+
+    def _by_stratum(self, values: Array) -> Array:
+        starts = np.flatnonzero(np.diff(self.strata, prepend=-1))
+        return np.asarray(np.add.reduceat(values, starts, axis=0, dtype=np.float64))
 
     def _centred(self, values: Array) -> Array:
-        counts = np.bincount(self.strata)
-        means = np.add.reduceat(values, counts.cumsum() - counts, axis=0) / counts[:, None]
-        return values - means[self.strata]
+        """``values`` less their stratum's mean, and 0 where they are missing."""
+        counts = self._by_stratum(~np.isnan(values)).clip(1)
+        means = self._by_stratum(np.nan_to_num(values)) / counts
+        return np.nan_to_num(values - means[self.strata], copy=False)
 
     def test(
         self, values: Array, n_permutations: int, rng: np.random.Generator
@@ -200,18 +230,19 @@ class _Design(NamedTuple):
         label, centred = self._centred(self.first[:, None] * 1.0)[:, 0], self._centred(values)
         spread = np.linalg.norm(centred, axis=0)
         spread[spread <= 1e-12] = np.inf
-        difference = label @ centred / (label @ label)
+        present = ~np.isnan(values)
+        counts, firsts = self._by_stratum(present), self._by_stratum(present & self.first[:, None])
+        label_squares = (firsts * (counts - firsts) / counts.clip(1)).sum(axis=0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            difference = label @ centred / np.where(label_squares > 0, label_squares, np.nan)
+            partial_r = (difference * np.sqrt(label_squares) / spread).clip(-1, 1)
+            freedom = (counts - 1).clip(0).sum(axis=0) - 1
+            t = partial_r * np.sqrt(freedom / (1 - partial_r**2))
+        # On this scale, which no label enters, t rises with the product of a column and the labels.
         centred /= spread * np.linalg.norm(label)
-        # t rises with this partial correlation, so the maxima can be taken on that.
-        partial_r = (label @ centred).clip(-1, 1)
         order = np.argsort(self.strata + rng.random((n_permutations, len(label))), axis=1)
         shuffled, maxima = label[order], np.zeros(n_permutations)
         for part in blocks(centred.shape[1], 2**22 // n_permutations):
             maxima = np.maximum(maxima, np.abs(shuffled @ centred[:, part]).max(axis=1))
-        with np.errstate(divide="ignore"):
-            t = partial_r * np.sqrt((len(label) - self.strata.max() - 2) / (1 - partial_r**2))
-        return {
-            "difference": difference,
-            "t": t,
-            "p_corrected": corrected_p(abs(partial_r), maxima),
-        }
+        p_values = corrected_p(abs(label @ centred), maxima)
+        return {"difference": difference, "t": t, "p_corrected": p_values}

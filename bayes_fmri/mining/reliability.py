@@ -9,6 +9,7 @@ from scipy import special
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.mining.correlation import unit_columns
+from bayes_fmri.mining.people import SITES, named_like, repeated_across
 from bayes_fmri.mining.settings import check_count
 
 
@@ -80,7 +81,8 @@ def retest_correlation(
     first, second : DataFrame of shape (n_scans, n_groups)
         From ``group_support`` or ``TransientFeatures``. A person's scans are averaged.
     person : str
-        The index level by which people are matched. Those not in both tables are left out.
+        The index level by which people are matched. Those not in both tables are left out. Where
+        its labels repeat across the sites or studies of a table, they are matched within those.
 
     Returns
     -------
@@ -91,7 +93,10 @@ def retest_correlation(
         raise ValueError("The two tables must have the same groups as columns.")
     if person not in first.index.names or person not in second.index.names:
         raise ValueError(f"People are matched by the index level {person!r}, which a table lacks.")
-    a, b = (table.dropna().groupby(level=person).mean() for table in (first, second))
+    sites = named_like(set(first.index.names) & set(second.index.names) - {person}, SITES)
+    shared = (repeated_across(t.index.to_frame(), person, sites) for t in (first, second))
+    levels = [*sites, person] if any(shared) else person
+    a, b = (table.dropna().groupby(level=levels).mean() for table in (first, second))
     people = a.index.intersection(b.index)
     if len(people) < 3:
         raise ValueError(f"Only {len(people)} people are in both tables; a correlation needs 3.")

@@ -171,6 +171,46 @@ def test_site_imbalance_and_repeated_scans_make_no_difference():
     assert at_most_nominal(rejected, 0.05) and not at_most_nominal(naive, 0.05)
 
 
+def test_sites_and_people_are_found_under_their_usual_names():
+    scans = simulate_scans(12, n_sites=2, diagnosis_effect=0.5, random_state=0).scans
+    about = scans.metadata.assign(subject=scans.metadata.groupby("site").cumcount() // 4)
+    about["subject"] = about["subject"].astype(str) + about["diagnosis"]
+
+    def compare(metadata, **options):
+        renamed = Scans(scans.series, scans.tr, metadata=metadata)
+        return compare_support(renamed, "diagnosis", n_permutations=19, random_state=0, **options)
+
+    for names in {"site": "SITE_ID", "subject": "participant_id"}, {"site": "study"}:
+        pd.testing.assert_frame_equal(compare(about.rename(columns=names)), compare(about))
+    with pytest.raises(ValueError, match="repeat across"):
+        compare(about, within=None)
+
+
+def test_a_region_that_some_scans_lack_makes_no_difference():
+    scans = simulate_scans(20, random_state=0).scans
+    series = [values.copy() for values in scans]
+    lacking = np.flatnonzero(scans.metadata["diagnosis"] == "patient")[:6]
+    for scan, value in zip(lacking, [np.nan, 0] * 3, strict=True):
+        series[scan][:, 0] = value
+    gaps = Scans(series, scans.tr, metadata=scans.metadata)
+    tables = [
+        compare_support(each, "diagnosis", min_support=1, max_size=2, n_permutations=19)
+        .set_index(["kind", "regions"])
+        .drop(columns="p_corrected")
+        for each in (gaps, scans[np.setdiff1d(np.arange(20), lacking)], scans)
+    ]
+    for row, values in tables[0].iterrows():
+        np.testing.assert_allclose(values, tables[1 if 0 in row[1] else 2].loc[[row]].iloc[0])
+
+
+def test_retest_keeps_apart_the_people_of_sites_that_number_them_alike():
+    index = pd.MultiIndex.from_product([["A", "B"], [1, 2, 3]], names=["site", "subject"])
+    first, second = (
+        pd.DataFrame(np.random.default_rng(seed).random((6, 1)), index) for seed in (0, 1)
+    )
+    assert retest_correlation(first, second[::-1])[0] == pytest.approx(first[0].corr(second[0]))
+
+
 def test_task_blocks_are_compared_within_person():
     series = np.random.default_rng(0).standard_normal((12, 160, 4))
     series[:, 40:120, 1] += 3 * series[:, 40:120, 0]
