@@ -4,9 +4,11 @@ Kernels release the GIL and run on a short-lived pool. numba's own ``parallel=Tr
 its OpenMP layer breaks forked workers and its fallback layer aborts under joblib threads.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import joblib
@@ -33,13 +35,19 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
     return decorate
 
 
+@cache
+def _usable_cores(process: int) -> int:
+    """Counted once per process: joblib reads the cgroup's files on every call."""
+    return int(joblib.cpu_count())
+
+
 def thread_count(n_jobs: int | None) -> int:
     """Resolve ``n_jobs``: ``None`` and -1 mean every usable core, -2 all but one."""
     if n_jobs == 0:
         raise ValueError("n_jobs=0 asks for no threads; use None for every core.")
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
-    return max(1, int(joblib.cpu_count()) + 1 + (n_jobs or -1))
+    return max(1, _usable_cores(os.getpid()) + 1 + (n_jobs or -1))
 
 
 def map_threads(
