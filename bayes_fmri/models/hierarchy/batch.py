@@ -113,7 +113,9 @@ def read_covariates(domains: Domains, names: Sequence[str]) -> tuple[list[Covari
 
 def take_features(array: Array, features: slice | Array) -> Array:
     """Select along the last axis, which has length one where all features share the values."""
-    return array if array.shape[-1] == 1 else np.ascontiguousarray(array[..., features])
+    if array.shape[-1] == 1:
+        return array
+    return array[..., features].copy() if isinstance(features, slice) else array.take(features, -1)
 
 
 def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:

@@ -33,10 +33,10 @@ class Component:
 class Pattern(NamedTuple):
     """The lower triangle of the normal equations, with room for its factor, stored by column.
 
-    Random effects come first, then class means, then covariates; the data are one more column.
+    Random effects come first, then class means, then covariates.
     """
 
-    starts: Array  # (n_coefficients + 2,) where each column begins; its diagonal is first
+    starts: Array  # (n_coefficients + 1,) where each column begins; its diagonal is first
     rows: Array  # (n_entries,)
     components: Array  # (n_coefficients,) each one's variance component; fixed effects last
     terms: Array  # (n_cells, n_terms) a cell's coefficients, ascending
@@ -111,14 +111,14 @@ class Design:
         order = self.elimination_order()
         sizes = self.sizes[order]
         n_cells, n_random = len(self.levels), int(sizes.sum())
-        data = n_random + self.n_fixed
-        terms = np.empty((n_cells, len(order) + self.n_covariates + 2), np.intp)
+        size = n_random + self.n_fixed
+        terms = np.empty((n_cells, len(order) + 1 + self.n_covariates), np.intp)
         terms[:, : len(order)] = self.levels[:, order] + (np.cumsum(sizes) - sizes)
         terms[:, len(order)] = n_random + np.arange(n_cells) % self.n_conditions
-        terms[:, len(order) + 1 :] = np.arange(data - self.n_covariates, data + 1)
+        terms[:, len(order) + 1 :] = np.arange(size - self.n_covariates, size)
 
-        below: list[set[int]] = [set() for _ in range(data + 1)]
-        below[n_random].update(range(n_random + 1, data + 1))
+        below: list[set[int]] = [set() for _ in range(size)]
+        below[n_random].update(range(n_random + 1, size))
         for first, *rest in terms.tolist():
             below[first].update(rest)
         rows, starts = [], [0]
@@ -130,9 +130,9 @@ class Design:
             rows += [column, *ordered]
             starts.append(len(rows))
         row_of, start_of = np.array(rows), np.array(starts)
-        keys = np.repeat(np.arange(data + 1), np.diff(start_of)) * (data + 1) + row_of
+        keys = np.repeat(np.arange(size), np.diff(start_of)) * size + row_of
         left, right = terms[:, :, None], terms[:, None, :]
-        pairs = np.minimum(left, right) * (data + 1) + np.maximum(left, right)
+        pairs = np.minimum(left, right) * size + np.maximum(left, right)
         components = np.repeat([*order, len(order)], [*sizes, self.n_fixed])
         return Pattern(start_of, row_of, components, terms, np.searchsorted(keys, pairs))
 

@@ -1,10 +1,10 @@
 """Sparse LDL' elimination of the normal equations, for a block of features at once.
 
 In units of the noise variance, the coefficients u of one feature have the precision
-``A = Z'WZ + diag(1 / ratio)``. The data y are appended to Z as a last column, so one
-factorisation gives ``log det A``, the solution (the last row of L) and the penalised residual sum
-of squares (the last pivot). Every array's last axis runs over features, which is the axis that
-vectorises; each feature has its own counts and variances.
+``A = Z'WZ + diag(1 / ratio)``. Its factors give ``log det A``, the solution and the penalised
+residual sum of squares. Every array's last axis runs over features, which is the axis that
+vectorises. Where features share their counts and ratios they share A too: that axis then has
+length one, and each feature costs only its right-hand side.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,6 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
 from bayes_fmri.models.hierarchy.design import Pattern
-
-# Features solved side by side: enough to fill the vector units, few enough to stay in cache.
-LANES = 128
 
 
 class Equations(NamedTuple):
@@ -29,66 +26,77 @@ class Equations(NamedTuple):
     covariate_products: Array  # (n_covariates, n_covariates + 1, n_features), within cells
     centre: Array  # (n_features,) prior mean of the class means
     fixed_precision: Array  # (n_features,) prior precision of class means and slopes
+    shared_precision: float  # what stands for it where the features share their ratios
     noise_df: Array  # (n_features,) prior degrees of freedom; infinite if the noise is known
     noise_squares: Array  # (n_features,) prior sum of squares, or the known variance
 
 
+class Normal(NamedTuple):
+    """The normal equations of a block of features."""
+
+    matrix: Array  # (n_entries, 1 or width) Z'WZ
+    sums: Array  # (n_coefficients, width) Z'Wy
+    squares: Array  # (width,) y'Wy
+    df: Array  # (width,) of the noise's posterior
+    noise_squares: Array  # (width,) as in Equations
+
+
 @kernel(fastmath=REORDER)
-def assemble(pattern: Pattern, equations: Equations, features: Array) -> tuple[Array, Array]:
-    """Return ``[Z y]' W [Z y]`` by entry, and the noise's posterior degrees of freedom."""
-    slots, counts, covariate_means = pattern.slots, equations.counts, equations.covariate_means
-    means, squares = equations.means, equations.squares
-    width, n_terms, n_covariates = len(features), slots.shape[1], covariate_means.shape[1]
-    first_covariate = n_terms - 1 - n_covariates
-    normal = np.zeros((len(pattern.rows), width))
-    term, weight = np.ones((n_terms, width)), np.empty(width)
-    centre, df = np.empty(width), np.empty(width)
-    for f in range(width):
-        centre[f], df[f] = equations.centre[features[f]], equations.noise_df[features[f]]
+def assemble(pattern: Pattern, equations: Equations, start: int, stop: int) -> Normal:
+    """The normal equations of a span of features."""
+    slots, terms, counts = pattern.slots, pattern.terms, equations.counts
+    width, n_terms, n_covariates = stop - start, terms.shape[1], equations.covariate_means.shape[1]
+    first, lanes = (0, 1) if counts.shape[1] == 1 else (start, width)
+    n_indicators, centre = n_terms - n_covariates, equations.centre[start:stop]
+    matrix, sums = np.zeros((len(pattern.rows), lanes)), np.zeros((len(pattern.components), width))
+    squares, df = np.zeros(width), equations.noise_df[start:stop].copy()
+    term, total = np.ones((n_terms, lanes)), np.empty((1, width))
     for cell in range(len(slots)):
-        if counts.shape[1] == 1 and counts[cell, 0] == 0:
+        weight = counts[cell, first:]
+        if lanes == 1 and weight[0] == 0:
             continue
+        means, within = equations.means[cell, start:], equations.squares[cell, start:]
         for f in range(width):
-            feature = np.uintp(features[f])
-            weight[f] = counts[cell, feature] if counts.shape[1] > 1 else counts[cell, 0]
-            term[n_terms - 1, f] = means[cell, feature] - centre[f]
-            normal[len(normal) - 1, f] += squares[cell, feature]
-            df[f] += weight[f]
+            count, gap = weight[f] if lanes > 1 else weight[0], means[f] - centre[f]
+            total[0, f] = -count * gap
+            squares[f] += within[f] + count * gap * gap
+            df[f] += count
         for p in range(n_covariates):
-            for f in range(width):
-                column = min(features[f], covariate_means.shape[2] - 1)
-                term[first_covariate + p, f] = covariate_means[cell, p, column]
+            for f in range(lanes):
+                term[n_indicators + p, f] = equations.covariate_means[cell, p, first + f]
         for a in range(n_terms):
+            _subtract(sums, terms[cell, a], term, a, total, 0)
             for b in range(a, n_terms):
                 slot = slots[cell, a, b]
-                for f in range(width):
-                    normal[slot, f] += weight[f] * term[a, f] * term[b, f]
+                for f in range(lanes):
+                    matrix[slot, f] += weight[f] * term[a, f] * term[b, f]
+    products = equations.covariate_products
     for p in range(n_covariates):
-        for q in range(p, n_covariates + 1):
-            slot = slots[0, first_covariate + p, first_covariate + q]
-            for f in range(width):
-                normal[slot, f] += equations.covariate_products[p, q, features[f]]
-    return normal, df
+        for f in range(width):
+            sums[len(sums) - n_covariates + p, f] += products[p, n_covariates, start + f]
+        for q in range(p, n_covariates):
+            slot = slots[0, n_indicators + p, n_indicators + q]
+            for f in range(lanes):
+                matrix[slot, f] += products[p, q, start + f]
+    return Normal(matrix, sums, squares, df, equations.noise_squares[start:stop].copy())
 
 
 @kernel()
-def precisions(equations: Equations, features: Array, log_ratios: Array) -> Array:
+def precisions(log_ratios: Array, fixed_precision: Array) -> Array:
     """Prior precisions per component, with that of the fixed effects last."""
-    precision = np.empty((len(log_ratios) + 1, len(features)))
-    for f in range(len(features)):
+    precision = np.empty((len(log_ratios) + 1, len(fixed_precision)))
+    for f in range(len(fixed_precision)):
         for component in range(len(log_ratios)):
             precision[component, f] = np.exp(-log_ratios[component, f])
-        precision[len(log_ratios), f] = equations.fixed_precision[features[f]]
+        precision[len(log_ratios), f] = fixed_precision[f]
     return precision
 
 
 @kernel(fastmath=REORDER)
-def factorize(pattern: Pattern, factor: Array, precision: Array) -> Array:
-    """Overwrite the normal equations with L, 1 / D on its diagonal, and the residual squares last.
-
-    Returns ``log det A`` less the log determinant of the prior precision.
-    """
-    starts, rows, width = pattern.starts, pattern.rows, factor.shape[1]
+def factorize(pattern: Pattern, matrix: Array, precision: Array) -> tuple[Array, Array]:
+    """L with 1 / D on its diagonal, and ``log det A`` less that of the prior precision."""
+    starts, rows, width = pattern.starts, pattern.rows, max(matrix.shape[1], precision.shape[1])
+    factor, precision = widen(matrix, width), widen(precision, width)
     ratio = 1.0 / precision
     log_det, product, scaled = np.zeros(width), np.ones(width), np.empty(width)
     for column, component in enumerate(pattern.components):
@@ -104,37 +112,51 @@ def factorize(pattern: Pattern, factor: Array, precision: Array) -> Array:
                 log_det[f] += np.log(product[f])
                 product[f] = 1.0
         for a in range(diagonal + 1, stop):
+            target = starts[rows[a]]
             for f in range(width):
                 scaled[f] = factor[a, f] * factor[diagonal, f]
-            target = starts[rows[a]]
-            for b in range(a, stop):
+                factor[target, f] -= scaled[f] * factor[a, f]
+                factor[a, f] = scaled[f]
+            for b in range(a + 1, stop):
                 while rows[target] != rows[b]:
                     target += 1
                 for f in range(width):
                     factor[target, f] -= scaled[f] * factor[b, f]
-            for f in range(width):
-                factor[a, f] = scaled[f]
     for f in range(width):
         log_det[f] += np.log(product[f])
-        factor[len(factor) - 1, f] = max(factor[len(factor) - 1, f], 0.0)
-    return log_det
+    return factor, log_det
+
+
+@kernel(fastmath=REORDER)
+def eliminate(pattern: Pattern, factor: Array, normal: Normal) -> tuple[Array, Array]:
+    """``(L D)^-1 Z'Wy``, and the penalised residual sum of squares."""
+    starts, rows = pattern.starts, pattern.rows
+    sums, residual = normal.sums.copy(), normal.squares.copy()
+    is_shared = factor.shape[1] == 1
+    for column in range(len(sums)):
+        diagonal = starts[column]
+        for a in range(diagonal + 1, starts[column + 1]):
+            _subtract(sums, rows[a], factor, a, sums, column)
+        shared = factor[diagonal, 0]
+        for f in range(len(residual)):
+            scaled = sums[column, f] * (shared if is_shared else factor[diagonal, f])
+            residual[f] -= scaled * sums[column, f]
+            sums[column, f] = scaled
+    for f in range(len(residual)):
+        residual[f] = max(residual[f], 0.0)
+    return sums, residual
 
 
 @kernel(fastmath=REORDER)
 def substitute(pattern: Pattern, factor: Array, coefficients: Array) -> None:
-    """Overwrite ``coefficients``, which holds zeros or noise of variance 1 / D, with a solution.
+    """Turn what ``eliminate`` returned into the posterior mean, in place.
 
-    Zeros give the posterior mean, and noise a posterior draw.
+    Adding noise of variance 1 / D first gives a posterior draw instead.
     """
     starts, rows = pattern.starts, pattern.rows
     for column in range(len(coefficients) - 1, -1, -1):
-        data = starts[column + 1] - 1
-        for f in range(factor.shape[1]):
-            coefficients[column, f] += factor[data, f]
-        for a in range(starts[column] + 1, data):
-            row = rows[a]
-            for f in range(factor.shape[1]):
-                coefficients[column, f] -= factor[a, f] * coefficients[row, f]
+        for a in range(starts[column] + 1, starts[column + 1]):
+            _subtract(coefficients, column, factor, a, coefficients, rows[a])
 
 
 @kernel(fastmath=REORDER)
@@ -146,43 +168,64 @@ def invert(pattern: Pattern, factor: Array) -> None:
         longest = max(longest, starts[column + 1] - starts[column])
     inverse = np.empty((longest, width))
     for column in range(len(pattern.components) - 1, -1, -1):
-        diagonal, data = starts[column], starts[column + 1] - 1
+        diagonal, stop = starts[column], starts[column + 1]
         first = diagonal + 1
-        for a in range(first, data):
+        for a in range(first, stop):
             source = starts[rows[a]]
             for f in range(width):
                 inverse[a - first, f] = -factor[a, f] * factor[source, f]
-        for a in range(first, data):
+        for a in range(first, stop):
             source = starts[rows[a]]
-            for b in range(a + 1, data):
+            for b in range(a + 1, stop):
                 while rows[source] != rows[b]:
                     source += 1
                 for f in range(width):
                     inverse[a - first, f] -= factor[b, f] * factor[source, f]
                 for f in range(width):
                     inverse[b - first, f] -= factor[a, f] * factor[source, f]
-        for a in range(first, data):
+        for a in range(first, stop):
             for f in range(width):
                 factor[diagonal, f] -= factor[a, f] * inverse[a - first, f]
-            for f in range(width):
                 factor[a, f] = inverse[a - first, f]
 
 
 @kernel()
-def log_evidence(
-    equations: Equations, features: Array, df: Array, log_det: Array, residual: Array
-) -> tuple[Array, Array]:
+def log_evidence(normal: Normal, log_det: Array, residual: Array) -> tuple[Array, Array]:
     """The log likelihood of the ratios, and the noise variance's mode given them.
 
     The noise variance is integrated out; maximising over its logarithm gives the same function.
     """
-    evidence, noise = np.empty(len(features)), np.empty(len(features))
-    for f in range(len(features)):
-        prior = equations.noise_squares[features[f]]
-        if np.isinf(df[f]):
-            noise[f] = prior
-            evidence[f] = -0.5 * (log_det[f] + residual[f] / prior)
-        else:
-            noise[f] = (prior + residual[f]) / df[f]
-            evidence[f] = -0.5 * (log_det[f] + df[f] * np.log(noise[f]))
+    evidence, noise = np.empty(len(residual)), np.empty(len(residual))
+    for f in range(len(residual)):
+        prior, df = normal.noise_squares[f], normal.df[f]
+        noise[f] = prior if np.isinf(df) else (prior + residual[f]) / df
+        misfit = residual[f] / prior if np.isinf(df) else df * np.log(noise[f])
+        evidence[f] = -0.5 * (log_det[min(f, len(log_det) - 1)] + misfit)
     return evidence, noise
+
+
+@kernel()
+def widen(array: Array, width: int) -> Array:
+    """A copy with ``width`` columns, of an array that has that many or one."""
+    wide = np.empty((len(array), width))
+    for row in range(len(array)):
+        if array.shape[1] == 1:
+            value = array[row, 0]
+            for f in range(width):
+                wide[row, f] = value
+        else:
+            for f in range(width):
+                wide[row, f] = array[row, f]
+    return wide
+
+
+@kernel(fastmath=REORDER, forceinline=True)
+def _subtract(target: Array, i: int, weights: Array, j: int, source: Array, k: int) -> None:
+    """``target[i] -= weights[j] * source[k]``, where ``weights`` may have one column for all."""
+    if weights.shape[1] == 1:
+        weight = weights[j, 0]
+        for f in range(target.shape[1]):
+            target[i, f] -= weight * source[k, f]
+    else:
+        for f in range(target.shape[1]):
+            target[i, f] -= weights[j, f] * source[k, f]

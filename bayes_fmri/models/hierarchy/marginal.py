@@ -9,13 +9,12 @@ from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
-from bayes_fmri.models.hierarchy.modes import Solution, solve
+from bayes_fmri.models.hierarchy.elimination import Normal, assemble, precisions
+from bayes_fmri.models.hierarchy.modes import Solution, climb, solve
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
 from bayes_fmri.models.hierarchy.system import FittedSystem, System
-
-_MOST_STEPS = 500
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,21 @@ class MarginalFit(FittedSystem):
     @classmethod
     def at_mode(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
         """Find each feature's most probable variances."""
-        fit, failures = cls._solve(system, system.prior.location[:, None], _MOST_STEPS, n_jobs)
-        if failures:
+        search, failures = system.prior.search(len(system.design.levels)), []
+
+        def find(normal: Normal, block: slice) -> tuple[Array, Array]:
+            fixed = system.prior.fixed_precision[block]
+            log_ratios, _, failed = climb(
+                system.pattern, normal, search, fixed, system.equations.shared_precision
+            )
+            failures.append(failed)
+            return log_ratios, fixed
+
+        fit = cls._solve(system, find, 4, n_jobs)
+        if sum(failures):
             warnings.warn(
-                f"The variances of {failures} features did not converge in {_MOST_STEPS} steps.",
+                f"The variances of {sum(failures)} features did not converge in "
+                f"{search.most_steps} steps.",
                 ConvergenceWarning,
                 stacklevel=2,
             )
@@ -40,35 +50,44 @@ class MarginalFit(FittedSystem):
     @classmethod
     def at_centre(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
         """Solve at the prior's median ratios."""
-        return cls.at_ratios(system, system.prior.location[:, None], n_jobs)
+        return cls.at_ratios(system, system.prior.location, n_jobs)
 
     @classmethod
     def at_ratios(
         cls, system: System, log_ratios: Array, n_jobs: int | None = None
     ) -> "MarginalFit":
-        """Solve at given log ratios, of shape (n_components, 1 or n_features)."""
-        return cls._solve(system, log_ratios, 0, n_jobs)[0]
+        """Solve at log ratios of shape (n_components, n_features), or (n_components,) for all."""
+
+        def given(_: Normal, block: slice) -> tuple[Array, Array]:
+            if log_ratios.ndim == 1:
+                return log_ratios[:, None].copy(), np.full(1, system.equations.shared_precision)
+            return log_ratios[:, block].copy(), system.prior.fixed_precision[block]
+
+        return cls._solve(system, given, 0.25 if log_ratios.ndim == 1 else 1, n_jobs)
 
     @classmethod
     def _solve(
-        cls, system: System, log_ratios: Array, most_steps: int, n_jobs: int | None
-    ) -> tuple["MarginalFit", int]:
+        cls,
+        system: System,
+        choose: Callable[[Normal, slice], tuple[Array, Array]],
+        passes: float,
+        n_jobs: int | None,
+    ) -> "MarginalFit":
+        """``choose`` gives a block's log ratios, and the precision of its fixed effects."""
         design, n_features = system.design, system.statistics.n_features
         fixed, cells = (design.n_fixed, n_features), (len(design.levels), n_features)
-        solution = Solution(
-            log_ratios + np.zeros(n_features),
-            np.empty(n_features),
-            np.empty(fixed),
-            np.empty(fixed),
-            np.empty(cells),
-            np.empty(cells),
-        )
-        inputs = system.pattern, system.equations, system.prior.search(most_steps), solution
-        failures = system.map_features(
-            lambda start, stop: solve(*inputs, start, stop), 1 + min(most_steps, 6), n_jobs
-        )
+        shapes = [(len(design.components), n_features), (n_features,), fixed, fixed, cells, cells]
+        solution, inputs = Solution(*map(np.empty, shapes)), (system.pattern, system.equations)
+
+        def solve_block(block: slice) -> None:
+            normal = assemble(*inputs, block.start, block.stop)
+            log_ratios, fixed_precision = choose(normal, block)
+            solution.log_ratios[:, block] = log_ratios
+            solve(*inputs, normal, precisions(log_ratios, fixed_precision), solution, block.start)
+
+        system.map_features(solve_block, passes, n_jobs)
         solution.noise[~system.prior.varying] = 0.0
-        return cls(system, solution), sum(failures)
+        return cls(system, solution)
 
     @property
     def dims(self) -> dict[str, Dims]:

@@ -8,14 +8,15 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
-    LANES,
     Equations,
-    assemble,
+    Normal,
+    eliminate,
     factorize,
     invert,
     log_evidence,
     precisions,
     substitute,
+    widen,
 )
 
 # Beyond these log ratios a component is all or nothing, and float64 pivots lose their digits.
@@ -31,42 +32,37 @@ class Search(NamedTuple):
     slope: float
     tolerance: float  # on the squared distance to the mode, in posterior SDs
     most_steps: int
-    shared: bool  # one set of ratios for all features
 
 
 @kernel(fastmath=REORDER)
-def score(
-    pattern: Pattern,
-    equations: Equations,
-    features: Array,
-    system: tuple[Array, Array],
-    log_ratios: Array,
-) -> tuple[Array, Array, Array]:
+def score(pattern: Pattern, normal: Normal, precision: Array) -> tuple[Array, Array, Array]:
     """The log evidence, its gradient in the log ratios, and a lower bound on their information.
 
     With C the inverse of A, the gradient for a component is half the sum over its coefficients of
     ``(u^2 / noise + C) / ratio - 1``.
     """
-    normal, df = system
-    n_components, width = log_ratios.shape
-    factor = normal.copy()
-    precision = precisions(equations, features, log_ratios)
-    log_det = factorize(pattern, factor, precision)
-    evidence, noise = log_evidence(equations, features, df, log_det, factor[-1])
-    coefficients = np.zeros((len(pattern.components), width))
+    factor, log_det = factorize(pattern, normal.matrix, precision)
+    coefficients, residual = eliminate(pattern, factor, normal)
+    evidence, noise = log_evidence(normal, log_det, residual)
     substitute(pattern, factor, coefficients)
     invert(pattern, factor)
-    gradient, information = np.zeros((n_components, width)), np.zeros((n_components, width))
-    half_precision = 0.5 / noise
+    size, lanes, width = len(precision) - 1, factor.shape[1], len(noise)
+    precision, gradient = widen(precision, width), np.zeros((size, width))
+    levels, information = np.zeros((size, lanes)), np.zeros((size, lanes))
     for column, component in enumerate(pattern.components):
-        if component < n_components:
+        if component < size:
             diagonal = pattern.starts[column]
-            for f in range(width):
+            for f in range(lanes):
                 learnt = 1.0 - factor[diagonal, f] * precision[component, f]
-                size = coefficients[column, f] ** 2 * precision[component, f] * half_precision[f]
-                gradient[component, f] += size - 0.5 * learnt
+                levels[component, f] += learnt
                 information[component, f] += 0.5 * learnt * learnt
-    return evidence, gradient, information
+            for f in range(width):
+                gradient[component, f] += coefficients[column, f] ** 2
+    levels = widen(levels, width)
+    for i in range(size):
+        for f in range(width):
+            gradient[i, f] = 0.5 * (gradient[i, f] * precision[i, f] / noise[f] - levels[i, f])
+    return evidence, gradient, widen(information, width)
 
 
 @kernel()
@@ -90,54 +86,57 @@ def _update_curvature(inverse: Array, f: int, step: Array, change: Array, image:
 
 @kernel()
 def climb(
-    pattern: Pattern,
-    equations: Equations,
-    features: Array,
-    system: tuple[Array, Array],
-    search: Search,
+    pattern: Pattern, normal: Normal, search: Search, fixed_precision: Array, shared: float
 ) -> tuple[Array, Array, int]:
     """BFGS for all features in step. Returns log ratios, inverse Hessians and failures.
 
-    A feature that has converged stays put, so its result does not depend on its neighbours.
+    Each entry of ``fixed_precision`` has its own ratios, so a single one serves all features.
+    The first step uses ``shared`` in its place, and so takes one factorisation. A feature that has
+    converged stays put, so its result does not depend on its neighbours.
     """
-    size, width = len(search.location), len(features)
-    lanes = 1 if search.shared else width
-    point, trial = np.empty((size, lanes)), np.empty((size, width))
-    for i in range(size):
-        for f in range(width):
-            trial[i, f] = point[i, min(f, lanes - 1)] = search.location[i]
-    height, slope, step = np.full(lanes, -np.inf), np.zeros((size, lanes)), np.zeros((size, lanes))
-    inverse, moving = np.zeros((lanes, size, size)), np.full(lanes, size > 0)
+    size, lanes = len(search.location), len(fixed_precision)
+    trial = widen(search.location.reshape(size, 1), lanes)
+    point, slope, step = trial.copy(), np.zeros((size, lanes)), np.zeros((size, lanes))
+    height, inverse = np.full(lanes, -np.inf), np.zeros((lanes, size, size))
     change, image = np.empty(size), np.empty(size)
+    moving, scored = np.full(lanes, size > 0), np.arange(lanes)
     n_moving = lanes if size else 0
     for iteration in range(search.most_steps):
         if n_moving == 0:
             break
-        value, gradient, information = score(pattern, equations, features, system, trial)
-        for f in range(lanes, width):
-            value[0] += value[f]
+        if n_moving < 0.7 * len(scored):
+            kept = np.flatnonzero(moving[scored])
+            normal, scored = _take(normal, kept), scored[kept]
+        if iteration == 0:
+            precision = precisions(trial, np.full(1, shared))
+        else:
+            precision = precisions(_columns(trial, scored), fixed_precision[scored])
+        value, gradient, information = score(pattern, normal, precision)
+        for at in range(len(scored), len(value)):
+            value[0] += value[at]
             for i in range(size):
-                gradient[i, 0] += gradient[i, f]
-                information[i, 0] += information[i, f]
-        for f in range(lanes):
+                gradient[i, 0] += gradient[i, at]
+                information[i, 0] += information[i, at]
+        for at in range(len(scored)):
+            f = int(scored[at])
             if not moving[f]:
                 continue
             for i in range(size):
                 gap = trial[i, f] - search.location[i]
-                value[f] += gap * (search.slope - 0.5 * search.precision[i] * gap)
-                gradient[i, f] += search.slope - search.precision[i] * gap
-                change[i] = slope[i, f] - gradient[i, f]
+                value[at] += gap * (search.slope - 0.5 * search.precision[i] * gap)
+                gradient[i, at] += search.slope - search.precision[i] * gap
+                change[i] = slope[i, f] - gradient[i, at]
                 if iteration == 0:  # Far below the mode the gradient itself is the curvature.
-                    bend = 1.5 * information[i, f] + max(gradient[i, f], 0.0) / 2
+                    bend = 1.5 * information[i, at] + max(gradient[i, at], 0.0) / 2
                     inverse[f, i, i] = 1.0 / (bend + search.precision[i] + 1e-3)
             if iteration > 0:
                 _update_curvature(inverse, f, step, change, image)
-            improved = value[f] >= height[f] - 1e-12 * abs(height[f])
+            improved = value[at] >= height[f] - 1e-12 * abs(height[f])
             limit = _LONGEST_STEP
             if improved:
-                height[f] = value[f]
+                height[f] = value[at] if iteration or fixed_precision[f] == shared else -np.inf
                 for i in range(size):
-                    point[i, f], slope[i, f] = trial[i, f], gradient[i, f]
+                    point[i, f], slope[i, f] = trial[i, f], gradient[i, at]
             else:
                 limit = 0.0
                 for i in range(size):
@@ -161,10 +160,23 @@ def climb(
             if (improved and distance < search.tolerance) or limit < 1e-7:
                 moving[f] = False
                 n_moving -= 1
-        for f in range(lanes, width):
-            for i in range(size):
-                trial[i, f] = trial[i, 0]
     return trial, inverse, n_moving
+
+
+@kernel()
+def _take(normal: Normal, kept: Array) -> Normal:
+    matrix = normal.matrix if normal.matrix.shape[1] == 1 else _columns(normal.matrix, kept)
+    squares, df, noise_squares = normal.squares[kept], normal.df[kept], normal.noise_squares[kept]
+    return Normal(matrix, _columns(normal.sums, kept), squares, df, noise_squares)
+
+
+@kernel()
+def _columns(array: Array, kept: Array) -> Array:
+    chosen = np.empty((len(array), len(kept)))
+    for row in range(len(array)):
+        for at in range(len(kept)):
+            chosen[row, at] = array[row, np.uintp(kept[at])]
+    return chosen
 
 
 class Solution(NamedTuple):
@@ -180,48 +192,51 @@ class Solution(NamedTuple):
 
 @kernel(fastmath=REORDER)
 def solve(
-    pattern: Pattern, equations: Equations, search: Search, out: Solution, start: int, stop: int
-) -> int:
-    """Fill ``out`` for a span of features. Returns how many searches did not converge.
+    pattern: Pattern, equations: Equations, normal: Normal, precision: Array, out: Solution, at: int
+) -> None:
+    """Fill in the noise and the means of the features from ``at`` on."""
+    factor, log_det = factorize(pattern, normal.matrix, precision)
+    coefficients, residual = eliminate(pattern, factor, normal)
+    noise = log_evidence(normal, log_det, residual)[1]
+    substitute(pattern, factor, coefficients)
+    invert(pattern, factor)
+    lanes, first_fixed = factor.shape[1], len(coefficients) - len(out.fixed)
+    for f in range(len(noise)):
+        out.noise[at + f] = noise[f]
+        for index in range(len(out.fixed)):
+            diagonal = pattern.starts[first_fixed + index]
+            out.fixed_variance[index, at + f] = factor[diagonal, min(f, lanes - 1)]
+    write_means(pattern, equations, coefficients, out.fixed, out.theta, at)
+    total = np.empty(lanes)
+    for cell in range(len(pattern.slots)):
+        for f in range(lanes):
+            total[f] = 1.0
+        for a in range(len(precision)):
+            for b in range(a, len(precision)):
+                slot, times = pattern.slots[cell, a, b], 1.0 if a == b else 2.0
+                for f in range(lanes):
+                    total[f] += times * factor[slot, f]
+        spread, shared = out.spread[cell, at:], total[0]
+        for f in range(len(noise)):
+            spread[f] = total[f] if lanes > 1 else shared
 
-    A search of no steps keeps the ratios that ``out`` holds.
-    """
-    slots, terms, n_terms = pattern.slots, pattern.terms, len(out.log_ratios) + 1
-    first_fixed, failures = len(pattern.components) - len(out.fixed), 0
-    n_conditions = len(out.fixed) - equations.covariate_means.shape[1]
-    for first in range(start, stop, LANES):
-        features = np.arange(first, min(first + LANES, stop))
-        width = len(features)
-        factor, df = assemble(pattern, equations, features)
-        log_ratios = out.log_ratios[:, first : first + width].copy()
-        if search.most_steps > 0:
-            log_ratios, _, failed = climb(pattern, equations, features, (factor, df), search)
-            failures += failed
-        log_det = factorize(pattern, factor, precisions(equations, features, log_ratios))
-        noise = log_evidence(equations, features, df, log_det, factor[-1])[1]
-        coefficients = np.zeros((len(pattern.components), width))
-        substitute(pattern, factor, coefficients)
-        invert(pattern, factor)
+
+@kernel(fastmath=REORDER)
+def write_means(
+    pattern: Pattern, equations: Equations, coefficients: Array, fixed: Array, theta: Array, at: int
+) -> None:
+    """Add up ``coefficients`` into the columns of ``fixed`` and ``theta`` from ``at`` on."""
+    n_covariates, width = equations.covariate_means.shape[1], coefficients.shape[1]
+    centre = equations.centre[at:]
+    for index in range(len(fixed)):
+        column, target = len(coefficients) - len(fixed) + index, fixed[index, at:]
+        is_mean = index < len(fixed) - n_covariates
         for f in range(width):
-            out.noise[first + f] = noise[f]
-            for component in range(n_terms - 1):
-                out.log_ratios[component, first + f] = log_ratios[component, f]
-            for index in range(len(out.fixed)):
-                column = first_fixed + index
-                if index < n_conditions:
-                    coefficients[column, f] += equations.centre[first + f]
-                out.fixed[index, first + f] = coefficients[column, f]
-                out.fixed_variance[index, first + f] = factor[pattern.starts[column], f]
-        for cell in range(len(slots)):
-            theta, spread = out.theta[cell, first:], out.spread[cell, first:]
+            coefficients[column, f] += centre[f] if is_mean else 0.0
+            target[f] = coefficients[column, f]
+    for cell in range(len(theta)):
+        target = theta[cell, at:]
+        for term in range(pattern.terms.shape[1] - n_covariates):
+            column = pattern.terms[cell, term]
             for f in range(width):
-                theta[f], spread[f] = 0.0, 1.0
-            for a in range(n_terms):
-                column = terms[cell, a]
-                for f in range(width):
-                    theta[f] += coefficients[column, f]
-                for b in range(a, n_terms):
-                    slot, times = slots[cell, a, b], 1.0 if a == b else 2.0
-                    for f in range(width):
-                        spread[f] += times * factor[slot, f]
-    return failures
+                target[f] = (target[f] if term else 0.0) + coefficients[column, f]

@@ -1,7 +1,8 @@
 """Draws from a system's posterior: the variances first, then the means given them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,15 +12,21 @@ from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
     Equations,
+    Normal,
     assemble,
+    eliminate,
     factorize,
     precisions,
     substitute,
 )
+from bayes_fmri.models.hierarchy.modes import write_means
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
 from bayes_fmri.models.hierarchy.quadrature import Quadrature, feature_blocks, map_with_progress
 from bayes_fmri.models.hierarchy.system import System
+
+# Takes some draws, a block of features, their equations, and normals (draw, coefficient, feature).
+DrawMeans: TypeAlias = Callable[[slice, slice, Normal, Array], None]
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class SystemPosterior(IndependentChecks):
 
         def draw_variances(block: slice) -> None:
             stream = streams[block.start]
-            nodes = quadrature.nodes(np.arange(block.start, block.stop), np.empty(0))
+            nodes = quadrature.nodes(block, np.empty(0))
             lanes = np.arange(len(nodes.df))
             repeats = stream.multinomial(n_draws, nodes.weights.T)
             chosen = np.repeat(np.arange(repeats.size), repeats.ravel()) % repeats.shape[1]
@@ -80,21 +87,17 @@ class SystemPosterior(IndependentChecks):
         self, log_ratios: Array, sigma: Array, rng: np.random.Generator
     ) -> dict[str, Array]:
         system, (n_draws, n_features) = self.system, sigma.shape
-        design, inputs = system.design, (system.pattern, system.equations)
-        sigma = sigma * system.prior.varying
+        design, sigma = system.design, sigma * system.prior.varying
         theta = np.empty((n_draws, len(design.levels), n_features))
         fixed = np.empty((n_draws, design.n_fixed, n_features))
-        streams = _streams(rng, n_features)
+        inputs = system.pattern, system.equations
 
-        def draw_means(block: slice) -> None:
-            features, stream = np.arange(block.start, block.stop), streams[block.start]
-            shape = (len(system.pattern.components), len(features))
-            for some in blocks(n_draws, max(2**16 // (shape[0] * shape[1]), 8)):
-                variances = log_ratios[some, :, block].copy(), sigma[some, block].copy()
-                normals = stream.standard_normal((some.stop - some.start, *shape))
-                _draw_means(*inputs, features, variances, normals, (theta[some], fixed[some]))
+        def draw(some: slice, block: slice, normal: Normal, normals: Array) -> None:
+            variances = log_ratios[some, :, block].copy(), sigma[some, block].copy()
+            out = fixed[some], theta[some]
+            _draw_means(*inputs, normal, variances, normals, out, block.start)
 
-        map_with_progress(draw_means, n_features, self.n_jobs, "Drawing means")
+        self._draw_with_normals(draw, n_draws, rng)
         draws = {
             "theta": theta,
             "mu": fixed[:, : design.n_conditions],
@@ -103,6 +106,19 @@ class SystemPosterior(IndependentChecks):
             "sigma": sigma,
         }
         return {name: values for name, values in draws.items() if values.size}
+
+    def _draw_with_normals(self, draw: DrawMeans, n_draws: int, rng: np.random.Generator) -> None:
+        """Call ``draw`` until it has had a standard normal for every draw and coefficient."""
+        system, n_features = self.system, self.system.statistics.n_features
+        streams = _streams(rng, n_features)
+
+        def draw_block(block: slice) -> None:
+            normal = assemble(system.pattern, system.equations, block.start, block.stop)
+            for some in blocks(n_draws, max(2**16 // normal.sums.size, 8)):
+                shape = some.stop - some.start, *normal.sums.shape
+                draw(some, block, normal, streams[block.start].standard_normal(shape))
+
+        map_with_progress(draw_block, n_features, self.n_jobs, "Drawing means")
 
 
 def _streams(rng: np.random.Generator, n_features: int) -> dict[int, np.random.Generator]:
@@ -117,32 +133,21 @@ def _streams(rng: np.random.Generator, n_features: int) -> dict[int, np.random.G
 def _draw_means(
     pattern: Pattern,
     equations: Equations,
-    features: Array,
+    normal: Normal,
     variances: tuple[Array, Array],
     normals: Array,
     out: tuple[Array, Array],
+    at: int,
 ) -> None:
-    log_ratios, sigma = variances
-    theta, fixed = out
-    normal = assemble(pattern, equations, features)[0]
-    width, first, n_columns = len(features), features[0], len(pattern.components)
-    first_fixed = n_columns - fixed.shape[1]
+    (log_ratios, sigma), (fixed, theta) = variances, out
+    fixed_precision = equations.fixed_precision[at : at + sigma.shape[1]]
     for draw in range(len(sigma)):
-        factor, coefficients = normal.copy(), normals[draw]
-        factorize(pattern, factor, precisions(equations, features, log_ratios[draw]))
-        for column in range(n_columns):
+        factor, _ = factorize(pattern, normal.matrix, precisions(log_ratios[draw], fixed_precision))
+        coefficients, _ = eliminate(pattern, factor, normal)
+        for column in range(len(coefficients)):
             diagonal = pattern.starts[column]
-            for f in range(width):
-                coefficients[column, f] *= sigma[draw, f] * np.sqrt(factor[diagonal, f])
+            for f in range(sigma.shape[1]):
+                sd = sigma[draw, f] * np.sqrt(factor[diagonal, f])
+                coefficients[column, f] += sd * normals[draw, column, f]
         substitute(pattern, factor, coefficients)
-        for column in range(first_fixed, n_columns):
-            is_mean = column < n_columns - equations.covariate_means.shape[1]
-            for f in range(width):
-                coefficients[column, f] += is_mean * equations.centre[first + f]
-                fixed[draw, column - first_fixed, first + f] = coefficients[column, f]
-        for cell in range(len(pattern.terms)):
-            total = theta[draw, cell, first:]
-            for term in range(log_ratios.shape[1] + 1):
-                column = pattern.terms[cell, term]
-                for f in range(width):
-                    total[f] = (total[f] if term else 0.0) + coefficients[column, f]
+        write_means(pattern, equations, coefficients, fixed[draw], theta[draw], at)

@@ -6,17 +6,15 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.design import Pattern
-from bayes_fmri.models.hierarchy.elimination import Equations, assemble
+from bayes_fmri.models.hierarchy.elimination import Equations, assemble, precisions
 from bayes_fmri.models.hierarchy.modes import Search, climb, score
 from bayes_fmri.models.hierarchy.statistics import Pooled
-from bayes_fmri.models.hierarchy.units import evenly
 
 # The prior variance of a class mean, as a multiple of its feature's total variance.
 _MEAN_VAGUENESS = 1000.0
-_FLAT_PRECISION = 1e-20
+_SHARED_PRECISION, _FLAT_PRECISION = 1e-8, 1e-20
 # The SD of a log variance ratio when no other feature says anything about it, and its floor.
 _WIDEST_SPREAD, _NARROWEST_SPREAD = 3.0, 0.5
-_SAMPLED_FEATURES = 512
 
 
 @dataclass(frozen=True)
@@ -148,32 +146,36 @@ class Prior:
         spread = np.maximum(self.spread, _WIDEST_SPREAD)
         return replace(self, location=np.maximum(self.location, 0.0), spread=spread)
 
-    def search(self, most_steps: int = 500) -> Search:
+    @property
+    def shared_precision(self) -> float:
+        """A prior precision of the means that does for every feature: vaguer than any usual one."""
+        is_common = self.flat_power or not self.used_df.any()
+        return float(self.fixed_precision.min(initial=np.inf)) if is_common else _SHARED_PRECISION
+
+    def search(self, n_cells: int) -> Search:
         """The search for each feature's modal ratios."""
-        # A whole brain settles for a few hundredths of a posterior SD, which saves a pass.
-        loose = min(1e-6 * int(self.varying.sum()) + 1e-9, 0.02)
+        # A large fit settles for about a tenth of a posterior SD, which saves a pass or two.
+        loose = min(2e-7 * n_cells * int(self.varying.sum()) + 1e-9, 0.1)
         tolerance = 1e-13 if self.flat_power else loose
-        return Search(self.location, self.spread**-2, 0.0, tolerance, most_steps, False)
+        return Search(self.location, self.spread**-2, 0.0, tolerance, 500)
 
     def learn(self, pattern: Pattern, equations: Equations) -> "Prior":
-        """Empirical Bayes for the ratios, on evenly spaced features.
+        """Empirical Bayes for the ratios, from the equations of some varying features.
 
         The ratio that suits all features best estimates the mean ratio. If the features shared
         it, their scores would have the variance I of the information; a true ratio that varies
         with squared coefficient of variation v makes that I + I^2 v.
         """
-        most = int(np.clip(2**22 // len(pattern.rows), 32, _SAMPLED_FEATURES))
-        features = evenly(np.flatnonzero(self.varying), most)
-        n_components, n_features = len(self.location), len(features)
+        n_components, n_features = len(self.location), len(equations.centre)
         if not n_components or not n_features:
             return self
-        system = assemble(pattern, equations, features)
-        search = Search(self.location, self.spread**-2, 0.0, 0.1, 100, True)
-        shared = climb(pattern, equations, features, system, search)[0]
-        _, scores, information = score(pattern, equations, features, system, shared)
+        normal, fixed = assemble(pattern, equations, 0, n_features), np.full(1, _SHARED_PRECISION)
+        search = Search(self.location, self.spread**-2, 0.0, 0.1, 100)
+        shared = climb(pattern, normal, search, fixed, _SHARED_PRECISION)[0]
+        _, scores, information = score(pattern, normal, precisions(shared, fixed))
         mean_score, information = scores.mean(axis=1), information.mean(axis=1)
         for component, nudge in enumerate(0.01 * np.eye(n_components)):
-            nudged = score(pattern, equations, features, system, shared + nudge[:, None])[1]
+            nudged = score(pattern, normal, precisions(shared + nudge[:, None], fixed))[1]
             curvature = (mean_score[component] - nudged[component].mean()) / 0.01
             information[component] = max(information[component], curvature + mean_score[component])
         excess = scores.var(axis=1) - information

@@ -20,8 +20,9 @@ from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads, th
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
-    Equations,
+    Normal,
     assemble,
+    eliminate,
     factorize,
     log_evidence,
     precisions,
@@ -58,27 +59,27 @@ class Quadrature:
         # Flat in tau is, in the log ratio x, exp(x / 2) and one more power of sigma.
         lost = prior.flat_power * size * prior.varying
         self.equations = system.equations._replace(noise_df=system.equations.noise_df - lost)
-        self.search = Search(
-            prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100, False
-        )
+        self.search = Search(prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100)
         rounds = [max(64, 16 << min(size, 5))] * (2 if prior.flat_power or size > 2 else 1) + [
             n_nodes
         ]
         self.rounds = [_standard_nodes(size, count) for count in rounds]
 
-    def nodes(self, features: Array, contrast: Array) -> Nodes:
+    def nodes(self, features: slice, contrast: Array) -> Nodes:
         """The rule for ``features``; ``contrast`` weighs the fixed effects."""
         search, prior = self.search, self.system.prior
-        inputs = self.system.pattern, self.equations, features
-        normal = assemble(*inputs)
-        centre, covariance, _ = climb(*inputs, normal, search)
+        pattern, fixed = self.system.pattern, prior.fixed_precision[features]
+        normal = assemble(pattern, self.equations, features.start, features.stop)
+        centre, covariance, _ = climb(pattern, normal, search, fixed, prior.shared_precision)
         # The last round is repeated, better placed, while some feature rests on few nodes.
         for number, (standard, log_density) in enumerate(self.rounds + self.rounds[-1:] * 3, 1):
             variances, directions = np.linalg.eigh(covariance)
             root = directions * np.sqrt(np.clip(variances, 1e-6, 25.0))[:, None]
             unbounded = centre + np.tensordot(standard, root.T, 1)
             log_ratios = np.clip(unbounded, LOWEST, HIGHEST)
-            log_weights, noise, mean, variance = _evaluate(*inputs, normal, log_ratios, contrast)
+            log_weights, noise, mean, variance = _evaluate(
+                pattern, normal, log_ratios, fixed, contrast
+            )
             gap = unbounded - search.location[:, None]
             slope = np.where(prior.varying[features], search.slope, -gap / 2)
             log_weights += (gap * (slope - search.precision[:, None] / 2 * gap)).sum(axis=1)
@@ -100,7 +101,7 @@ class Quadrature:
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        return Nodes(log_ratios, weights, noise, normal[1], mean, variance)
+        return Nodes(log_ratios, weights, noise, normal.df, mean, variance)
 
 
 def integrate_contrast(
@@ -115,7 +116,7 @@ def integrate_contrast(
     moments = np.empty((4, len(baseline)))
 
     def integrate(block: slice) -> None:
-        nodes = quadrature.nodes(np.arange(block.start, block.stop), contrast)
+        nodes = quadrature.nodes(block, contrast)
         means, squared_scale = nodes.mean + baseline[block], nodes.variance * nodes.noise
         mean = (nodes.weights * means).sum(axis=0)
         with np.errstate(divide="ignore"):
@@ -193,22 +194,17 @@ def _standard_nodes(size: int, count: int) -> tuple[Array, Array]:
 
 @kernel(fastmath=REORDER)
 def _evaluate(
-    pattern: Pattern,
-    equations: Equations,
-    features: Array,
-    system: tuple[Array, Array],
-    log_ratios: Array,
-    contrast: Array,
+    pattern: Pattern, normal: Normal, log_ratios: Array, fixed_precision: Array, contrast: Array
 ) -> Array:
     """At each node: the log evidence, the noise, and the contrast's mean and relative variance."""
-    normal, df = system
-    width, first = len(features), len(pattern.components) - len(contrast)
+    width, first = len(fixed_precision), len(pattern.components) - len(contrast)
     out = np.zeros((4, len(log_ratios), width))
     whitened = np.empty((len(contrast), width))
     for node in range(len(log_ratios)):
-        factor = normal.copy()
-        log_det = factorize(pattern, factor, precisions(equations, features, log_ratios[node]))
-        evidence, noise = log_evidence(equations, features, df, log_det, factor[-1])
+        precision = precisions(log_ratios[node], fixed_precision)
+        factor, log_det = factorize(pattern, normal.matrix, precision)
+        scaled, residual = eliminate(pattern, factor, normal)
+        evidence, noise = log_evidence(normal, log_det, residual)
         for f in range(width):
             out[0, node, f], out[1, node, f] = evidence[f], noise[f]
             for i in range(len(contrast)):
@@ -220,6 +216,6 @@ def _evaluate(
                 for f in range(width):
                     whitened[j, f] -= factor[diagonal + j - i, f] * whitened[i, f]
             for f in range(width):
-                out[2, node, f] += whitened[i, f] * factor[diagonal + len(contrast) - i, f]
+                out[2, node, f] += whitened[i, f] * scaled[first + i, f]
                 out[3, node, f] += whitened[i, f] ** 2 * factor[diagonal, f]
     return out

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,12 +11,14 @@ from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri.data.domains import Label
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.design import Design, Pattern
-from bayes_fmri.models.hierarchy.elimination import LANES, Equations
+from bayes_fmri.models.hierarchy.elimination import Equations
 from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior
 from bayes_fmri.models.hierarchy.protocols import THETA, Dims
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.units import evenly
 
-Result = TypeVar("Result")
+_CACHED_ENTRIES = 2**13
+_SAMPLED_FEATURES = 512
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class System:
         system = cls(statistics, basis, design, start)
         if prior != "empirical":
             return system
-        return replace(system, prior=start.learn(design.pattern, system.equations))
+        most = int(np.clip(2**22 // len(design.pattern.rows), 32, _SAMPLED_FEATURES))
+        sample = system.select(evenly(np.flatnonzero(start.varying), most))
+        return replace(system, prior=start.learn(design.pattern, sample.equations))
 
     @property
     def pattern(self) -> Pattern:
@@ -75,6 +78,7 @@ class System:
             products,
             prior.centre,
             prior.fixed_precision,
+            prior.shared_precision,
             prior.noise_df - prior.used_df,
             prior.noise_squares,
         )
@@ -91,16 +95,17 @@ class System:
         return replace(self, statistics=statistics, design=design)
 
     def map_features(
-        self, function: Callable[[int, int], Result], passes: int, n_jobs: int | None
-    ) -> list[Result]:
-        """Call ``function(start, stop)`` over the features, on threads if the work is large.
+        self, function: Callable[[slice], None], passes: float, n_jobs: int | None
+    ) -> None:
+        """Call ``function`` on blocks of features, on threads if the work is large.
 
-        ``passes`` is roughly how often each feature is factorised.
+        ``passes`` is roughly how often each feature is factorised. A block has enough features to
+        fill the vector units, and few enough to stay in cache.
         """
-        work = len(self.pattern.rows) * LANES * passes
-        size = LANES * int(np.clip(2**22 // work, 1, 64))
-        spans = blocks(self.statistics.n_features, size)
-        return map_threads(lambda span: function(span.start, span.stop), spans, n_jobs)
+        n_entries, n_features = len(self.pattern.rows), self.statistics.n_features
+        width = 512 if passes < 1 else 64 * int(np.clip(_CACHED_ENTRIES // n_entries, 1, 8))
+        threads = n_jobs if n_entries * n_features * passes > 2**20 else 1
+        map_threads(function, blocks(n_features, width), threads)
 
 
 class FittedSystem:

@@ -59,7 +59,7 @@ class MeansSource:
         system = self.system.with_empty(new) if new else self.system
         # The mean of a log-normal ratio; with few features the spread is mostly ignorance.
         log_ratios = system.prior.location + np.minimum(system.prior.spread**2 / 2, 1.0)
-        fit = MarginalFit.at_ratios(system, log_ratios[:, None], self.n_jobs)
+        fit = MarginalFit.at_ratios(system, log_ratios, self.n_jobs)
         cells, spread, noise, slopes = fit.predictive([], self.n_jobs)
         population = fit.solution.fixed[: cells.shape[1]]
         variance = fit.solution.fixed_variance[: cells.shape[1]]

@@ -13,17 +13,10 @@ from typing import Any
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads
+from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri.models.hierarchy.checks import GridDraws
-from bayes_fmri.models.hierarchy.design import Pattern
-from bayes_fmri.models.hierarchy.elimination import (
-    Equations,
-    assemble,
-    factorize,
-    precisions,
-    substitute,
-)
-from bayes_fmri.models.hierarchy.posterior import SystemPosterior
+from bayes_fmri.models.hierarchy.elimination import assemble
+from bayes_fmri.models.hierarchy.posterior import DrawMeans, SystemPosterior
 from bayes_fmri.models.hierarchy.protocols import MeanHook, Rows
 
 _BLOCK_SIZE = 2**20
@@ -79,53 +72,21 @@ class CorrelatedPosterior(SystemPosterior):
             copies[block] = mean + sd * (rng.standard_normal(mean.shape) @ self.root.T)
         return copies
 
-    def _with_means(
-        self, log_ratios: Array, sigma: Array, rng: np.random.Generator
-    ) -> dict[str, Array]:
-        system, design, (n_draws, n_features) = self.system, self.system.design, sigma.shape
-        pattern, equations, sigma = system.pattern, system.equations, sigma * system.prior.varying
-        theta = np.empty((n_draws, len(design.levels), n_features))
-        fixed = np.empty((n_draws, design.n_fixed, n_features))
-        parts = blocks(n_draws, _BLOCK_SIZE // (len(pattern.components) * n_features))
+    def _draw_with_normals(self, draw: DrawMeans, n_draws: int, rng: np.random.Generator) -> None:
+        n_features = len(self.correlation)
+        normal = assemble(self.system.pattern, self.system.equations, 0, n_features)
+        parts = blocks(n_draws, _BLOCK_SIZE // normal.sums.size)
 
-        def draw(task: tuple[slice, np.random.Generator]) -> None:
-            block, stream = task
-            shape = block.stop - block.start, len(pattern.components), n_features
-            normals = stream.standard_normal((shape[0] * shape[1], n_features)) @ self.root.T
-            coefficients = normals.reshape(shape) * sigma[block, None]
-            _solve_draws(pattern, equations, np.ascontiguousarray(log_ratios[block]), coefficients)
-            fixed[block] = coefficients[:, -design.n_fixed :]
-            terms = pattern.terms[:, : len(design.components) + 1]
-            theta[block] = sum(coefficients[:, term] for term in terms.T) + equations.centre
+        def draw_some(task: tuple[slice, np.random.Generator]) -> None:
+            some, stream = task
+            shape = (some.stop - some.start) * len(normal.sums), n_features
+            normals = stream.standard_normal(shape) @ self.root.T
+            draw(some, slice(0, n_features), normal, normals.reshape(-1, *normal.sums.shape))
 
-        map_threads(draw, zip(parts, rng.spawn(len(parts)), strict=True), self.n_jobs)
-        draws = {
-            "theta": theta,
-            "mu": fixed[:, : design.n_conditions] + equations.centre,
-            "beta": fixed[:, design.n_conditions :] * system.basis.scale[:, None],
-            "tau": sigma[:, None] * np.exp(log_ratios / 2),
-            "sigma": sigma,
-        }
-        return {name: values for name, values in draws.items() if values.size}
+        map_threads(draw_some, zip(parts, rng.spawn(len(parts)), strict=True), self.n_jobs)
 
 
 def _moments(draws: GridDraws, rows: Rows) -> tuple[Array, Array]:
     """Each draw's mean and SD of the examples, in their own units."""
     mean = draws.theta[:, rows.domains, rows.conditions] + rows.covariates @ draws.slopes
     return rows.units * mean, rows.units * draws.sigma[:, 0]
-
-
-@kernel(fastmath=REORDER)
-def _solve_draws(
-    pattern: Pattern, equations: Equations, log_ratios: Array, coefficients: Array
-) -> None:
-    """Turn noise with each feature's variance into draws of the coefficients, in place."""
-    features = np.arange(coefficients.shape[2])
-    normal = assemble(pattern, equations, features)[0]
-    for draw in range(len(coefficients)):
-        factor = normal.copy()
-        factorize(pattern, factor, precisions(equations, features, log_ratios[draw]))
-        for column in range(coefficients.shape[1]):
-            for f in features:
-                coefficients[draw, column, f] *= np.sqrt(factor[pattern.starts[column], f])
-        substitute(pattern, factor, coefficients[draw])
