@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_fmri import Graph, Parcels
-from bayes_fmri.models import HierarchicalGNB
+from bayes_fmri.models import HierarchicalGNB, HierarchicalNormal
 from benchmarks.harness import report
 from benchmarks.spatial import Brain, trials
 
@@ -72,6 +72,36 @@ def coverage(brain):
         }
 
 
+def discoveries(brain, case, seed, with_prior=True, n_classes=1):
+    """How many voxels are discovered around one active region, and the share that is not active.
+
+    The region is a smooth bump or has a sharp edge. In the uneven case, subjects differ eight
+    times more in another region than elsewhere.
+    """
+    rng, graph = np.random.default_rng(seed), Graph.from_mask(brain.image)
+    places = graph.voxels - graph.voxels.mean(axis=0)
+    right, left = (np.linalg.norm(places / places.max() - [x, 0, 0], axis=1) for x in (0.5, -0.5))
+    bump = 0.6 + 0.6 * np.cos(np.pi * np.minimum(right / 0.6, 1))
+    mu = np.outer([1, -0.5, 0][:n_classes], 0.6 * (right < 0.4) if case == "sharp" else bump)
+    spread = np.where(left < 0.5, 1.2, 0.15) if case == "uneven" else SUBJECT_SD
+    theta = mu + spread * brain.fields(rng, (14, n_classes), 10)
+    noise = brain.fields(rng, (6, 14, n_classes), 0 if case == "sharp" else 6)
+    (X, y, subject), spatial = trials(theta, noise), graph if with_prior else None
+    if n_classes == 1:
+        result = HierarchicalNormal(spatial=spatial).fit(X, subject).contrast()
+    else:
+        result = HierarchicalGNB(spatial=spatial).fit(X, y, subject).contrast("0 - 1")
+    active = mu[0, result["discovery"]] > 0
+    return len(active), np.sum(~active) / max(len(active), 1)
+
+
+def false_discovery_rates(brain):
+    for case, prior in product(("smooth", "uneven", "sharp"), ("GMRF", "non-spatial")):
+        runs = [discoveries(brain, case, seed, prior == "GMRF") for seed in range(8 * SEEDS)]
+        table = pd.DataFrame(runs, columns=["found", "false share"])
+        yield {"case": case, "prior": prior, **table.mean(), "error": table["false share"].sem()}
+
+
 if __name__ == "__main__":
     ball = Brain.ball(22)
     rows = pd.DataFrame(
@@ -85,3 +115,4 @@ if __name__ == "__main__":
     report(
         f"95% intervals on effects from the prior, {ball.n_voxels:,} voxels", list(coverage(ball))
     )
+    report("Discoveries at an FDR of 0.05", list(false_discovery_rates(ball)))

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import multivariate_normal
 from sklearn.feature_selection import SelectKBest
 from sklearn.pipeline import make_pipeline
 
@@ -59,6 +60,36 @@ def test_intervals_cover_effects_drawn_from_the_prior(noise_fwhm):
     assert model.spatial_.noise_correlation == pytest.approx(0.7 * bool(noise_fwhm), abs=0.06)
 
 
+@pytest.mark.parametrize("n_classes", [1, 3])
+def test_a_region_where_subjects_differ_is_not_taken_for_an_active_one(n_classes):
+    brain = Brain.ball(12)
+    found = [spatial_simulations.discoveries(brain, "uneven", k, True, n_classes) for k in range(4)]
+    count, false_share = np.mean(found, axis=0)
+    assert count > 10
+    assert false_share < 0.06
+
+
+@pytest.mark.parametrize("brain", [SMALL, Brain.ball(12)])
+def test_checks_of_draws_use_the_dense_noise_covariance(brain):
+    X, y, subject, _ = study(brain, noise_fwhm=6)
+    X[:, 2], features = 7, [30, 2, 31, 32, 60]
+    model = HierarchicalGNB(spatial=Graph.from_mask(brain.image)).fit(X, y, subject)
+    result = model.sample(
+        X, y, subject, features=features, draws=50, chains=1, posterior_predictive=True
+    )
+    fields, picked, live = model.spatial_.fields, [29, 30, 31, 59], [0, 2, 3, 4]
+    noise = naive.covariances(fields)[1] * np.outer(fields.scale, fields.scale)
+    noise, spread = noise[np.ix_(picked, picked)], np.sqrt(model.domain_noise_[subject, None])
+    means = result.posterior["theta"].values[0][:, subject, y]
+    expected = multivariate_normal(cov=noise).logpdf(((X[:, features] - means) / spread)[..., live])
+    expected -= 4 * np.log(spread[:, 0])
+    np.testing.assert_allclose(result.log_likelihood["observed"][0], expected, atol=0.01)
+    errors = (result.posterior_predictive["observed"].values[0] - means) / spread
+    assert not errors[..., 1].any()
+    white = np.linalg.solve(np.linalg.cholesky(noise), errors[..., live].reshape(-1, 4).T)
+    assert np.abs(np.cov(white) - np.eye(4)).max() < 6 / np.sqrt(white.shape[1])
+
+
 @pytest.mark.parametrize("effects", ["study/subject", "study + subject"])
 def test_unbalanced_designs_with_a_covariate_match_dense_algebra_on_the_rows(effects):
     graph, rng = Graph.from_mask(np.ones((3, 2, 2))), np.random.default_rng(0)
@@ -88,6 +119,10 @@ def test_unbalanced_designs_with_a_covariate_match_dense_algebra_on_the_rows(eff
     mean, covariance = naive.moments(fit.fields, Cells(X, np.ones(40), fit.fields.scale), terms)
     np.testing.assert_allclose(model.mu_, mean[0] + mean[1:3], atol=1e-5)
     np.testing.assert_allclose(model.beta_[0], mean[3] / table["age"].std(ddof=0), atol=1e-6)
+    slope = model.contrast("age")
+    np.testing.assert_allclose(slope["mean"], model.beta_[0])
+    slope_sd = covariance[3, :, 3].diagonal() ** 0.5 / table["age"].std(ddof=0)
+    np.testing.assert_allclose(slope["sd"], slope_sd, rtol=1e-3)
     variance = covariance[1, :, 1] + covariance[2, :, 2] - 2 * covariance[1, :, 2]
     np.testing.assert_allclose(model.contrast([1, -1])["sd"], variance.diagonal() ** 0.5, rtol=1e-3)
 

@@ -67,6 +67,17 @@ def test_the_edge_list_density_is_that_of_the_dense_model(kind, monkeypatch):
     assert logp == pytest.approx(expected, abs=1e-2)
 
 
+def test_scattered_features_keep_their_own_noise():
+    brain, features = Brain.ball(5), [3, 4, 40, 77]
+    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 6)
+    fields = model.spatial_.fields
+    explicit = model.to_pymc(X, subject, features=features, marginalize=False)
+    density = explicit.compile_logp(explicit["observed"], mode="FAST_COMPILE")
+    noise = naive.covariances(fields)[1] * np.outer(fields.scale, fields.scale)
+    expected = multivariate_normal(cov=noise[np.ix_(features, features)]).logpdf(X[:, features])
+    assert density(explicit.initial_point()) == pytest.approx(expected.sum(), abs=1e-2)
+
+
 def test_prior_draws_have_the_dense_covariance():
     import pymc as pm
 

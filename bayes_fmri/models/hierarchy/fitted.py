@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from bayes_fmri.models.spatial.fit import SpatialFit
+    from bayes_fmri.models.spatial.spread import LocalSpread
 
 
 class FittedHierarchy(Estimator):
@@ -209,7 +210,7 @@ class FittedHierarchy(Estimator):
 
     def _tails(
         self,
-        fit: MeansFit | ScepticalModel,
+        fit: "MeansFit | ScepticalModel | LocalSpread",
         weights: Array,
         threshold: float,
         alternative: str,
@@ -234,9 +235,10 @@ class FittedHierarchy(Estimator):
         used = used if len(used) else np.arange(n_conditions)
         is_whole = len(used) == n_conditions
         statistics = fit.statistics if is_whole else fit.statistics.select(conditions=used)
-        model: MeansFit | ScepticalModel
+        model: ScepticalModel | LocalSpread
         if self.spatial is not None:  # Voxels are fitted together, so only the classes change.
-            model, chosen = fit if is_whole else self._fit_means(statistics, None), features
+            together = self.spatial_ if is_whole else self._fit_means(statistics, None)
+            model, chosen = cast("SpatialFit", together).sceptical(), features
         elif is_whole and isinstance(fit, FittedSystem):
             model, chosen = ScepticalModel(fit.system.select(features)), np.arange(len(features))
         else:

@@ -35,6 +35,7 @@ from bayes_fmri.models.spatial.spectra import (
     SMOOTH,
     SMOOTH_BLUR,
 )
+from bayes_fmri.models.spatial.spread import LocalSpread
 
 if TYPE_CHECKING:
     from bayes_fmri.models.spatial.sampling import SpatialPosterior
@@ -143,12 +144,10 @@ class SpatialFit(FittedSystem):
         ``contrast`` is as in the model's ``contrast``. Each draw keeps the dependence between
         features, so it gives the uncertainty of a region's mean, a peak or a cluster's size.
         """
-        conditions = self.statistics.conditions.tolist()
-        weights = contrast_weights(contrast, conditions, self.basis.names)
-        weights[len(conditions) :] *= self.basis.scale
+        weights = contrast_weights(contrast, self.statistics.conditions.tolist(), self.basis.names)
         if not isinstance(draws, int | np.integer) or draws < 1:
             raise ValueError(f"draws={draws!r} must be a positive integer.")
-        sums, rng = weights[None] @ self.fixed_sums, np.random.default_rng(random_state)
+        sums, rng = self.contrast_sums(weights), np.random.default_rng(random_state)
         maps = self.fields.draw(sums, draws, np.arange(len(self.live)), rng)[:, 0]
         return self.expand(maps, sums[:, :1])
 
@@ -229,6 +228,15 @@ class SpatialFit(FittedSystem):
             name
         ]
 
+    def contrast_sums(self, weights: Array) -> Array:
+        """Weights on the class means and slopes, as one row of weights on the effects."""
+        return np.asarray(weights[None] @ np.vstack([self.sums("mu"), self.sums("beta")]))
+
+    def contrast_mean(self, weights: Array) -> Array:
+        """The posterior mean of ``weights`` times the class means and slopes."""
+        sums = self.contrast_sums(weights)
+        return np.asarray(self.expand(sums @ self.fields.effects, sums[:, :1])[0])
+
     def grid_sums(self, new_domains: list[Label]) -> tuple[Array, Array]:
         """The cells of the fitted and then the new domains, as sums of effects.
 
@@ -286,11 +294,14 @@ class SpatialFit(FittedSystem):
     @one_blas_thread()
     def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
         """The posterior of ``weights`` times the class means and slopes, given the strengths."""
-        sums = weights[None] @ self.fixed_sums
-        mean = self.expand(sums @ self.fields.effects, sums[:, :1])[0]
-        sd = self.expand(self.fields.sd(sums))[0]
+        mean = self.contrast_mean(weights)
+        sd = self.expand(self.fields.sd(self.contrast_sums(weights)))[0]
         score = (mean - threshold) / np.where(sd > 0, sd, np.nan)
         return ContrastMoments(mean, sd, ndtr(score), ndtr(-score))
+
+    def sceptical(self) -> LocalSpread:
+        """The same maps, judged by how much the domains differ around each feature."""
+        return LocalSpread(self)
 
     def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> "SpatialPosterior":
         """The posterior of some features, given the data at all of them."""

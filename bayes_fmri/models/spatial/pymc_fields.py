@@ -71,20 +71,32 @@ class Fields:
             maps.append(total)
         return pt.concatenate(maps) * posterior.scale
 
-    def add_observations(self, mean: Any, sd: Array, values: Array) -> None:
-        """Trials with spatially correlated noise; all three have shape (trial, feature)."""
+    def add_observations(self, mean: Any, sd: Array, values: Array, root: Array | None) -> None:
+        """Trials with spatially correlated noise; the first three have shape (trial, feature).
+
+        Part of a graph needs ``root``, its noise's Cholesky factor: on its own edges alone, the
+        noise would be too large wherever a neighbour was cut away.
+        """
         noise, basis = self.spectra.noise, self.posterior.basis
-        constant = self.counts @ np.log(2 * np.pi * noise(self.spectra.eigenvalues))
-        constant += 2 * np.log(sd).sum(axis=1)
+        constant = np.log(2 * np.pi * sd**2).sum(axis=1)
+        if root is None:
+            constant += self.counts @ np.log(noise(self.spectra.eigenvalues))
+        else:
+            constant += 2 * np.log(root.diagonal()).sum()
 
         def logp(value: Any, mean: Any) -> Any:
             residual = (value - mean) / sd
-            square = self._coloured_product(residual, residual) / noise.peak
-            square += (1 / noise.level - 1 / noise.peak) * pt.dot(residual, basis.level) ** 2
+            if root is None:
+                square = self._coloured_product(residual, residual) / noise.peak
+                square += (1 / noise.level - 1 / noise.peak) * pt.dot(residual, basis.level) ** 2
+            else:
+                square = pt.sum(pt.dot(residual, np.linalg.inv(root).T) ** 2, axis=-1)
             return -(square + constant) / 2
 
         def random(mean: Array, rng: Any = None, size: Any = None) -> Array:
             white = rng.standard_normal(values.shape)
+            if root is not None:
+                return np.asarray(mean + sd * (white @ root.T))
             return np.asarray(mean + sd * basis.filter(white, lambda at: noise(at)[:, None] ** 0.5))
 
         model = pm.modelcontext(None)

@@ -1,13 +1,14 @@
 """A spatial fit as PyMC models and as draws, under the names that every model uses."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.progress import track
-from bayes_fmri.models.hierarchy.checks import IndependentChecks
+from bayes_fmri.models.hierarchy.checks import GridDraws, IndependentChecks
 from bayes_fmri.models.hierarchy.protocols import Axes, MeanHook, Rows
 from bayes_fmri.models.spatial.basis import DENSE_LIMIT
 from bayes_fmri.models.spatial.spectra import SAMPLED
@@ -21,7 +22,7 @@ _MOST_CELLS = 64
 
 
 @dataclass(frozen=True)
-class SpatialPosterior(IndependentChecks):
+class SpatialPosterior:
     """The posterior at ``features``. Draws are given the data at every feature of the graph."""
 
     fit: "SpatialFit"
@@ -62,12 +63,11 @@ class SpatialPosterior(IndependentChecks):
             n_conditions = fit.system.design.n_conditions
             sums = fit.cell_sums[rows.domains * n_conditions + rows.conditions]
             mean = rows.units * (sums + rows.covariates @ fit.fixed_sums[n_conditions:]) @ effects
-            values = rows.values[:, live].astype(float)
-            if np.isnan(values).any():
-                raise ValueError("The explicit spatial model takes no missing values.")
+            mean = mean if mean_hook is None else mean_hook(mean)
             sd = np.broadcast_to(rows.units * rows.noise_factor, rows.values.shape)[:, live]
             sd = sd * fit.fields.scale[self._picked]
-            fields.add_observations(mean if mean_hook is None else mean_hook(mean), sd, values)
+            root = None if fields.posterior is fit.fields else self._noise_root
+            fields.add_observations(mean, sd, self._complete(rows), root)
         return model
 
     def exact_draws(self, n_draws: int, rng: np.random.Generator) -> dict[str, Array]:
@@ -92,6 +92,39 @@ class SpatialPosterior(IndependentChecks):
         if self.fit.effect_names:
             maps["tau"] = self.fit.tau_ratios(strengths)[..., None] * scale
         return maps | {name: draws[name] for name in SAMPLED}
+
+    def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
+        """Of shape (n_draws, n_examples), with the noise's correlation between the features."""
+        root = self.fit.fields.scale[self._picked, None] * self._noise_root
+        whitener, live = np.linalg.inv(root).T, self._is_live
+        theta, slopes = (np.tensordot(maps[..., live], whitener, 1) for maps in draws[::2])
+        white = GridDraws(theta, np.ones(draws.sigma[..., live].shape), slopes)
+        factor = np.broadcast_to(rows.noise_factor, rows.values.shape)[:, live]
+        rows = rows._replace(values=self._complete(rows) @ whitener, noise_factor=factor)
+        density = IndependentChecks().pointwise_log_likelihood(white, rows, n_jobs)
+        return np.asarray(density - np.log(root.diagonal()).sum())
+
+    def replicate(self, draws: GridDraws, rows: Rows, rng: np.random.Generator) -> Array:
+        """New data like ``rows``, of shape (n_draws, n_examples, n_features)."""
+        root, live = self.fit.fields.scale[self._picked, None] * self._noise_root, self._is_live
+        factor = np.broadcast_to(rows.noise_factor, rows.values.shape)[:, live]
+        copies = draws.theta[:, rows.domains, rows.conditions]
+        for copy, slopes in zip(copies, draws.slopes, strict=True):
+            copy += rows.covariates @ slopes
+            copy[:, live] += factor * (rng.standard_normal(factor.shape) @ root.T)
+            copy *= rows.units
+        return copies
+
+    @cached_property
+    def _noise_root(self) -> Array:
+        return self.fit.fields.noise_root(self._picked)
+
+    def _complete(self, rows: Rows) -> Array:
+        """The examples' values at the live features."""
+        values = rows.values[:, self._is_live].astype(float)
+        if np.isnan(values).any():
+            raise ValueError("The likelihood of a spatial model takes no missing values.")
+        return values
 
     @property
     def _map_names(self) -> list[str]:

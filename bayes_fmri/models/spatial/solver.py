@@ -132,20 +132,31 @@ class FieldPosterior:
         return posterior
 
     def alone(self, features: Array) -> "FieldPosterior":
-        """The priors and the noise on the graph of ``features``. Its data are left as they are."""
+        """The priors on the graph of ``features``. Its data and noise are left as they are."""
         if np.array_equal(features, np.arange(len(self.scale))):
             return self
         part = replace(
             self, structure=self.structure.subgraph(features), scale=self.scale[features]
         )
-        noise, share = self.spectra.noise, len(features) / len(self.scale)
-        spectra = replace(
-            self.spectra,
-            noise=replace(noise, level=noise.peak + share * (noise.level - noise.peak)),
-            eigenvalues=part.basis.eigenvalues,
-            shares=part.basis.counts / len(features),
-        )
+        shares = part.basis.counts / len(features)
+        spectra = replace(self.spectra, eigenvalues=part.basis.eigenvalues, shares=shares)
         return replace(part, spectra=spectra)
+
+    def noise_root(self, features: Array) -> Array:
+        """Cholesky factor of one example's noise covariance at ``features``, in noise units."""
+        require_memory(
+            32 * len(features) ** 2,
+            f"The noise covariance of {len(features):,} features",
+            "Choose fewer with features=, or sample without passing the examples.",
+        )
+        rows = [np.empty((0, len(features)))]
+        for part in blocks(len(features), _CHUNK // len(self.scale)):
+            impulses = (features[part, None] == np.arange(len(self.scale))).astype(float)
+            spread = self.basis.filter(impulses, lambda at: self.spectra.noise(at)[:, None])
+            rows.append(spread[:, features])
+        # A solver's error must not outweigh the weakest modes of smoothed noise.
+        floor = 1e-7 * self.spectra.noise.peak * np.eye(len(features))
+        return np.linalg.cholesky(np.vstack(rows) + floor)
 
     def draw(
         self, weights: Array, n_draws: int, features: Array, rng: np.random.Generator
@@ -245,8 +256,7 @@ def _learn_noise(
         freedom = cells.freedom
         noise = fit_noise(structure, basis, power / freedom, level / freedom, freedom)
         return normalised(noise, basis)
-    coarsest = np.column_stack([strata.leverage > 0, np.ones(len(rotated))]).argmax(axis=1)
-    finest = rotated[coarsest == coarsest.max()]
+    finest = rotated[strata.coarsest == strata.coarsest.max()]
     freedom, total = len(finest), float(np.square(finest).mean())
     bands = NoiseBands.of_maps(structure, finest * cells.scale, basis.n_jobs)
     power, level = bands.relative_power(cells.scale)

@@ -51,6 +51,12 @@ class Strata:
         return np.asarray(self.loadings**2 @ self.membership)
 
     @cached_property
+    def coarsest(self) -> Array:
+        """The first term that each rotated map holds; the number of terms for pure noise."""
+        holds = np.column_stack([self.leverage > 0, np.ones(len(self.loadings))])
+        return np.asarray(holds.argmax(axis=1))
+
+    @cached_property
     def independent(self) -> Array:
         """Which rotated maps are in no block."""
         return ~np.isin(np.arange(len(self.loadings)), np.concatenate([[], *self.blocks]))
