@@ -49,16 +49,21 @@ def _check_numbered_columns(estimator: Any, X: Any, reset: bool) -> None:
     """Integer labels, such as parcel ids, are no names to scikit-learn, yet their order matters."""
     numbered = isinstance(X, pd.DataFrame) and pd.api.types.is_integer_dtype(X.columns)
     if reset:
-        # 0, 1, 2, ... are positions, which any later table may number differently.
-        labelled = numbered and not X.columns.equals(pd.RangeIndex(X.shape[1]))
-        estimator.column_numbers_ = X.columns.to_numpy() if labelled else None
+        estimator.column_numbers_ = X.columns.to_numpy() if numbered else None
         return
     known = getattr(estimator, "column_numbers_", None)
-    if numbered and known is not None and len(known) == X.shape[1] and (known != X.columns).any():
+    if not numbered or known is None or len(known) != X.shape[1] or (known == X.columns).all():
+        return
+    # A later table may number other columns than a table of positions did, but not shuffle them.
+    if not _are_positions(known) or X.columns.isin(known).all():
         raise ValueError(
             "The feature names (numbered columns) differ from those at fit, or are in another "
             "order."
         )
+
+
+def _are_positions(numbers: Array) -> bool:
+    return np.array_equal(numbers, np.arange(len(numbers)))
 
 
 def refuse_infinity(values: Array) -> None:
@@ -72,8 +77,13 @@ def refuse_infinity(values: Array) -> None:
 
 
 def feature_names(estimator: Any) -> Array:
-    """The fitted feature names, or the column numbers."""
-    names = getattr(estimator, "feature_names_in_", None)
+    """The fitted feature names, or the column numbers.
+
+    Integer labels, such as parcel ids, become text, so that none is taken for a position.
+    """
+    names, numbers = (getattr(estimator, n, None) for n in ("feature_names_in_", "column_numbers_"))
+    if names is None and numbers is not None and not _are_positions(numbers):
+        names = numbers.astype(str).astype(object)
     return np.arange(estimator.n_features_in_) if names is None else np.asarray(names)
 
 

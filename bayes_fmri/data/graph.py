@@ -253,15 +253,28 @@ def node_positions(features: Any, n_nodes: int) -> Array:
 
 
 def _natural_pairs(points: Array) -> Array:
-    """Neighbours along the axes of a grid, even a rotated one, or else each point's nearest."""
+    """Neighbours along the axes of a grid, even an oblique one, or else each point's nearest."""
     gaps = [np.diff(np.unique(axis.round(4))) for axis in points.T]
     sides = np.array([gap.min() if len(gap) else 1.0 for gap in gaps])
-    for grid in (points / sides, points / KDTree(points).query(points, 2)[0][:, 1].min()):
-        pairs: Array = KDTree(grid).query_pairs(1.01, output_type="ndarray")
-        if len(np.unique(pairs)) > len(points) / 2 or len(points) == 1:
+    if len(points) == 1:
+        return np.empty((0, 2), int)
+    distances, nearest = KDTree(points).query(points, min(7, len(points)))
+    offsets = points - points[distances.sum(axis=1).argmin()]
+    for grid in (points / sides, offsets @ np.linalg.pinv(_grid_steps(offsets))):
+        pairs: Array = KDTree(grid).query_pairs(1.2, output_type="ndarray")
+        steps = grid[pairs[:, 0]] - grid[pairs[:, 1]]
+        if len(np.unique(pairs)) > len(points) / 2 and np.allclose(steps, steps.round(), 0, 0.1):
             return pairs
-    _, nearest = KDTree(points).query(points, min(7, len(points)))
     return _distinct(np.column_stack([nearest[:, 0].repeat(nearest.shape[1]), nearest.ravel()]))
+
+
+def _grid_steps(offsets: Array) -> Array:
+    """The shortest offsets that point well away from each other: on a grid, a voxel's sides."""
+    lengths, rest, steps = np.linalg.norm(offsets, axis=1), offsets, []
+    while (is_new := np.linalg.norm(rest, axis=1) > lengths / 2).any():
+        steps.append(offsets[np.where(is_new, lengths, np.inf).argmin()])
+        rest = offsets - offsets @ np.linalg.pinv(steps) @ steps
+    return np.array(steps)
 
 
 def _distinct(pairs: Array) -> Array:

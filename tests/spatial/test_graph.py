@@ -45,6 +45,8 @@ def test_coordinates_of_a_grid_give_the_graph_of_its_mask():
     np.testing.assert_allclose(Graph.from_coords(VOXELS * SIDES - 7).adjacency.toarray(), expected)
     turned = Rotation.from_euler("xy", [20, 10], degrees=True).apply(VOXELS * 3.0)
     np.testing.assert_allclose(Graph.from_coords(turned).adjacency.toarray(), expected > 0)
+    oblique = Rotation.from_euler("xy", [20, 10], degrees=True).apply(VOXELS * SIDES).round(2)
+    np.testing.assert_allclose(Graph.from_coords(oblique).adjacency.toarray(), expected, atol=0.02)
     assert Graph.from_coords(VOXELS, radius=3**0.5).n_edges == Graph.from_mask(MASK, 26).n_edges
 
 
