@@ -39,7 +39,8 @@ class CrossValidation(Report):
     predictions : DataFrame
         Every held-out prediction, indexed by its row's labels: ``method``, ``fold``, ``row``
         (position in X), ``truth``, ``predicted`` and, where available, their probabilities
-        ``p_truth`` and ``p_predicted`` and the ``score`` for the second of two classes.
+        ``p_truth`` and ``p_predicted`` and the ``score`` for the second of two classes: its log
+        odds, or the decision function of a classifier without probabilities.
     folds : list of (train, test)
         Row positions, to run other tools on the same splits.
     metric : str
@@ -114,7 +115,7 @@ def cross_validate(
         subject label which recurs in another study is another person.
     leave_out : str, optional
         ``"run"``, ``"subject"``, ``"trial"`` or any label, such as ``"site"``. By default subjects
-        if each has a single target, otherwise runs, and subjects if there are no runs.
+        if the target hardly varies within them, otherwise runs, and subjects if there are no runs.
     cv : int, splitter or list of (train, test), optional
         The number of folds. By default there is one per run, site or subject left out, but five
         for trials, and for subjects when ``leave_out`` is not given. Folds of subjects are

@@ -11,9 +11,11 @@ import pandas as pd
 from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -29,6 +31,8 @@ Prediction: TypeAlias = dict[str, Array]
 
 MODEL = "model"
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
+# These predict their most probable class, so one pass over the test rows gives both.
+_MOST_PROBABLE = (GaussianNB, LinearDiscriminantAnalysis, LogisticRegression)
 _OWN, _POOLED = "individual", "pooled"
 
 
@@ -174,7 +178,7 @@ def _fit(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
     options = {}
     if splits_by_group(getattr(final, "cv", None)):
         # A search's own folds keep whole runs if the label varies within subjects.
-        by_subject = examples.runs is None or examples.is_constant_within(examples.subjects)
+        by_subject = examples.runs is None or examples.target_belongs_to_subject()
         options["groups"] = unit_codes(examples, "subject" if by_subject else "run")[rows]
     with _keeping_index(final):
         return clone(final).fit(
@@ -205,18 +209,22 @@ def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
         if binary and hasattr(final, "decision_function"):
             prediction["score"] = call("decision_function").reshape(len(rows))
         return prediction
-    probabilities = np.zeros((len(rows), len(classes)))
-    probabilities[:, np.searchsorted(classes, final.classes_)] = call("predict_proba")
-    if isinstance(final, Estimator):
-        predicted = probabilities.argmax(axis=1)
+    # Naive Bayes rounds most probabilities to 0 or 1, and such ties would lower its AUC.
+    logs = np.full((len(rows), len(classes)), -np.inf)
+    with np.errstate(divide="ignore"):
+        has_logs = hasattr(final, "predict_log_proba")
+        found = call("predict_log_proba") if has_logs else np.log(call("predict_proba"))
+    logs[:, np.searchsorted(classes, final.classes_)] = found
+    if isinstance(final, Estimator) or type(final) in _MOST_PROBABLE:
+        predicted = logs.argmax(axis=1)
     else:  # Other classifiers may apply a threshold of their own.
         predicted = np.searchsorted(classes, call("predict"))
     each = np.arange(len(rows))
     return {
         "predicted": predicted,
-        "p_truth": probabilities[each, examples.targets[rows]],
-        "p_predicted": probabilities[each, predicted],
-    } | ({"score": probabilities[:, 1]} if binary else {})
+        "p_truth": np.exp(logs[each, examples.targets[rows]]),
+        "p_predicted": np.exp(logs[each, predicted]),
+    } | ({"score": logs[:, 1] - logs[:, 0]} if binary else {})
 
 
 def _predict_per_subject(own: _PerSubject, X: Any, examples: Examples, rows: Array) -> Prediction:

@@ -1,5 +1,6 @@
 """The rows under evaluation: their targets, and the subject, run and site of each."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,6 +17,11 @@ from bayes_fmri.data.domains import Effects, check_row_order, encode, label_colu
 from bayes_fmri.data.scans import Scans
 
 _SITE_COLUMNS = ("study", "site")
+# A target with less than this share of its variance within subjects belongs to them.
+_MOST_WITHIN = 0.25
+_PERSON = re.compile(
+    r"(sub|subj|subject|participant|person)([_ ]?id)?|patient[_ ]?id", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,19 @@ class Examples:
         _, first, inverse = np.unique(units, return_index=True, return_inverse=True)
         return bool((self.targets == self.targets[first][inverse]).all())
 
+    def target_belongs_to_subject(self) -> bool:
+        """Whether the target hardly varies within subjects, like a diagnosis or an age."""
+        n_rows, sizes = len(self.y), np.bincount(self.subjects)
+        if self.classes is None:
+            centred = self.targets - self.targets.mean()
+            total = centred @ centred
+            within = total - np.sum(np.bincount(self.subjects, centred) ** 2 / sizes)
+        else:  # The same sums of squares, of each class's indicator.
+            total = n_rows - np.sum(np.bincount(self.targets) ** 2) / n_rows
+            cells = combine(self.subjects, self.targets)
+            within = n_rows - np.sum(np.bincount(cells)[cells] / sizes[self.subjects])
+        return bool(within / max(n_rows - len(sizes), 1) < _MOST_WITHIN * total / (n_rows - 1))
+
     def with_targets_from(self, rows: Array) -> Self:
         """Give each row the target of another."""
         return replace(self, y=self.y[rows], targets=self.targets[rows])
@@ -88,10 +107,12 @@ def read_examples(
     else:
         carrier = X
     n_rows = carrier.shape[0] if sparse.issparse(carrier) else len(carrier)
+    # A confound is no domain, but naming a site as one must not take it from the model.
+    ignored = ["run", *(name for name in confounds if name not in (*_SITE_COLUMNS, "subject"))]
     if isinstance(y, str):
-        y = require_columns(pd.DataFrame(label_columns(carrier, domains, n_rows)), [y])[
-            y
-        ].to_numpy()
+        ignored.append(y)
+        given = pd.DataFrame(label_columns(carrier, domains, n_rows))
+        y = require_columns(given, [y])[y].to_numpy()
     check_row_order(X, y, "y")
     y = column_or_1d(pd.Series(y) if isinstance(y, list) else y)
     if len(y) != n_rows:
@@ -107,7 +128,6 @@ def read_examples(
             f"y has only the value {classes.tolist()}, so there is nothing to predict."
         )
 
-    ignored = ["run", *confounds]
     for names in settings(estimator, "covariates").values():
         ignored += [] if names is None else np.atleast_1d(names).tolist()
     if isinstance(runs, str):
@@ -188,8 +208,11 @@ def _codes(labels: pd.DataFrame, names: Iterable[str]) -> Array:
 
 def _subject_columns(effects: Effects, labels: pd.DataFrame) -> tuple[str, ...]:
     named = [columns for columns in effects.types if columns[-1] == "subject"]
-    if named or "subject" in labels:
-        return named[0] if named else ("subject",)
+    named += [("subject",)] if "subject" in labels else []
+    named += [columns for columns in effects.types if _PERSON.fullmatch(columns[-1])]
+    named += [(name,) for name in labels if _PERSON.fullmatch(name)]
+    if named:
+        return named[0]
     others = [columns for columns in effects.types if columns[-1] not in _SITE_COLUMNS]
     return max(others, key=lambda columns: _codes(labels, columns).max(), default=())
 

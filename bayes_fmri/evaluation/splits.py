@@ -18,11 +18,14 @@ def default_unit(examples: Examples, own_voxels: bool) -> str:
     """Choose what to leave out when the caller has not."""
     several = examples.subjects.max() > 0
     # A label that belongs to the person could be read off that person's other runs.
-    if several and examples.is_constant_within(examples.subjects):
+    if several and examples.target_belongs_to_subject():
         return "subject"
     if examples.runs is not None and examples.runs.max() > 0:
         return "run"
-    return "subject" if several and not own_voxels else "trial"
+    if several:
+        return "trial" if own_voxels else "subject"
+    has_sessions = "session" in examples.labels and examples.codes("session").any()
+    return "session" if has_sessions else "trial"
 
 
 def make_folds(examples: Examples, unit: str, cv: Any, random: np.random.Generator) -> list[Fold]:

@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -58,7 +58,7 @@ def test_the_auc_and_its_error_match_a_brute_force_jackknife_with_ties(study):
     assert table["score"].nunique() == 4
 
     def auc(rows):
-        return metrics.roc_auc_score(rows["truth"] == "house", rows["score"])
+        return metrics.roc_auc_score(rows["truth"] == "house", rows["score"].rank())
 
     subjects = table["subject"].unique()
     without = [auc(table[table["subject"] != name]) for name in subjects]
@@ -106,6 +106,41 @@ def test_a_target_of_the_person_splits_by_person_although_there_are_runs(study, 
     cross_validate(Spy(), study.X, study.domains["subject"] > "sub-02")
     assert len(log) == 4
     assert not any(levels(train, "subject") & levels(test, "subject") for train, test, _ in log)
+
+
+@pytest.mark.parametrize("target", ["age", "diagnosis"])
+@pytest.mark.parametrize("person", ["subject", "participant_id"])
+def test_a_target_that_hardly_changes_between_visits_cannot_be_read_off_the_person(person, target):
+    random, people = np.random.default_rng(0), np.repeat(range(60), 2)
+    index = pd.MultiIndex.from_arrays([people, np.tile([1, 2], 60)], names=[person, "run"])
+    X = pd.DataFrame(random.normal(size=(60, 20))[people], index)
+    if target == "age":
+        y = random.normal(50, 10, 60)[people] + np.tile([0, 2], 60)
+        assert cross_validate(KNeighborsRegressor(1), X, y).table.loc["model", "r2"] < 0
+    else:
+        y = (people % 2 == 1) ^ (np.arange(120) == 1)  # One person converts.
+        assert cross_validate(KNeighborsClassifier(1), X, y).table.loc["model", "accuracy"] < 0.7
+
+
+def test_one_person_without_runs_is_split_by_session():
+    labels = pd.DataFrame({"subject": 1, "session": np.repeat([1, 2, 3], 4)})
+    result = cross_validate(Spy(), np.zeros((12, 1)), np.arange(12) % 2, domains=labels)
+    assert [set(labels["session"][test]) for _, test in result.folds] == [{1}, {2}, {3}]
+
+
+def test_a_confound_baseline_leaves_the_model_as_it_is(clinics, log):
+    X, y, table = clinics
+    cross_validate(Spy(), X, y, domains=table["site"], confounds="site")
+    assert {effects for _, _, effects in log} == {"site"}
+
+
+def test_probabilities_that_round_to_one_still_rank():
+    random, y = np.random.default_rng(0), np.arange(100) % 2
+    X = np.tile(random.normal(size=(100, 1)) + 1.5 * y[:, None], 5000)
+    result = cross_validate(GaussianNB(), X, y)
+    assert result.predictions["p_predicted"].median() == 1
+    expected = metrics.roc_auc_score(y, X[:, 0])
+    assert result.table.loc["model", "auc"] == pytest.approx(expected, abs=0.02)
 
 
 def test_someone_in_two_studies_is_kept_out_of_training(log):
