@@ -16,7 +16,6 @@ from bayes_fmri.evaluation.decoders import (
     MODEL,
     Baselines,
     Decoder,
-    Prediction,
     confounds_decoder,
     make_decoders,
 )
@@ -165,8 +164,7 @@ def cross_validate(
     found = run_all(test_fold, [*enumerate(folds)], "Folds", n_jobs, progress)
     predictions = scores.gather((entry for fold in found for entry in fold), examples)
     own = predictions[predictions["method"] == MODEL]
-    metric = scores.choose_metric(metric, own)
-    table = scores.summarize_methods(predictions, [], examples, metric, levels)
+    table, metric = scores.summarize_methods(predictions, [], examples, metric, levels)
 
     model = replace(decoders[0], finals={MODEL: decoders[0].finals[MODEL]})
     permute = partial(_permuted_score, model, examples, unit, cv, levels, metric)
@@ -192,7 +190,7 @@ def cross_validate(
 
 def _test_fold(
     decoders: list[Decoder], examples: Examples, fold: tuple[int, splits.Fold]
-) -> list[Prediction]:
+) -> list[scores.Record]:
     number, (train, test) = fold
     found = (decoder.fit(examples, train).predict(examples, test) for decoder in decoders)
     return [entry for methods in found for entry in scores.record(methods, test, fold=number)]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri.evaluation import scores, splits
-from bayes_fmri.evaluation.decoders import MODEL, Baselines, Decoder, Prediction, make_decoders
+from bayes_fmri.evaluation.decoders import Baselines, Decoder, make_decoders
 from bayes_fmri.evaluation.examples import Examples, read_examples
 from bayes_fmri.evaluation.parallel import run_all
 from bayes_fmri.inference.report import Report
@@ -154,10 +154,10 @@ def learning_curve(
     test_subject = partial(_test_subject, decoders, examples, sizes, incremental)
     found = run_all(test_subject, plans, "Subjects", n_jobs, progress)
     predictions = scores.gather((entry for subject in found for entry in subject), examples)
-    metric = scores.choose_metric(metric, predictions[predictions["method"] == MODEL])
+    table, metric = scores.summarize_methods(predictions, ["n_trials"], examples, metric)
     used = {n: np.mean([np.sum(split.turns < n) for split in every]) / per_turn for n in sizes}
     return LearningCurve(
-        table=scores.summarize_methods(predictions, ["n_trials"], examples, metric),
+        table=table,
         per_subject=scores.score_groups(predictions, ["n_trials"], examples.subject_columns),
         predictions=predictions,
         trials_used=pd.Series(used).rename_axis("n_trials"),
@@ -208,7 +208,7 @@ def _test_subject(
     sizes: list[int],
     incremental: bool,
     plan: list[_Split],
-) -> list[Prediction]:
+) -> list[scores.Record]:
     others = np.flatnonzero(examples.subjects != examples.subjects[plan[0].test[0]])
     records = []
     for decoder in decoders:

@@ -71,8 +71,7 @@ class FittedDecoder:
             if isinstance(final, _PerSubject):
                 finals[name] = _fit(final, X, examples, rows)
             elif hasattr(final, "partial_fit"):
-                batch = _for_final(final, X, examples, rows), _targets(X, examples, rows)
-                finals[name] = deepcopy(final).partial_fit(*batch)
+                finals[name] = deepcopy(final).partial_fit(*_training(final, X, examples, rows))
             else:
                 finals[name] = _fit(final, self._features(examples, every), examples, every)
         return replace(self, finals=finals, rows=every)
@@ -181,9 +180,17 @@ def _fit(final: Any, X: Any, examples: Examples, rows: Array) -> Any:
         by_subject = examples.runs is None or examples.target_belongs_to_subject()
         options["groups"] = unit_codes(examples, "subject" if by_subject else "run")[rows]
     with _keeping_index(final):
-        return clone(final).fit(
-            _for_final(final, X, examples, rows), _targets(X, examples, rows), **options
-        )
+        return clone(final).fit(*_training(final, X, examples, rows), **options)
+
+
+def _training(final: Any, X: Any, examples: Examples, rows: Array) -> tuple[Any, Any]:
+    y = examples.targets[rows] if _takes_codes(final) else _targets(X, examples, rows)
+    return _for_final(final, X, examples, rows), y
+
+
+def _takes_codes(final: Any) -> bool:
+    """Whether it may get the classes' numbers, which scikit-learn sorts far faster than names."""
+    return type(final) in _MOST_PROBABLE and _is_plain(final)
 
 
 def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
@@ -214,7 +221,8 @@ def _predict(final: Any, X: Any, examples: Examples, rows: Array) -> Prediction:
     with np.errstate(divide="ignore"):
         has_logs = hasattr(final, "predict_log_proba")
         found = call("predict_log_proba") if has_logs else np.log(call("predict_proba"))
-    logs[:, np.searchsorted(classes, final.classes_)] = found
+    seen = final.classes_ if _takes_codes(final) else np.searchsorted(classes, final.classes_)
+    logs[:, seen] = found
     if isinstance(final, Estimator) or type(final) in _MOST_PROBABLE:
         predicted = logs.argmax(axis=1)
     else:  # Other classifiers may apply a threshold of their own.

@@ -19,7 +19,7 @@ def score_each(columns: Columns, groups: Array, n_groups: int) -> Columns:
     """Score each group on its own rows: ``n`` and the scores, each of shape (groups,)."""
     sums = _sums(columns, groups, n_groups)
     if "score" in columns:
-        sums["wins"] = np.bincount(groups, _wins(columns, 1, groups), n_groups)
+        sums["wins"] = np.bincount(groups, _wins(columns, groups), n_groups) / 2
     return _scores(sums)
 
 
@@ -29,10 +29,9 @@ def score_without_each(columns: Columns, groups: Array, n_groups: int) -> Column
     totals = {name: values.sum(axis=0) for name, values in sums.items()}
     if "score" in columns:
         # A group takes away the pairs that it is on either side of.
-        everyone = np.zeros_like(groups)
-        wins = _wins(columns, 1, everyone)
-        lost = wins + _wins(columns, 0, everyone) - _wins(columns, 1, groups)
-        sums["wins"], totals["wins"] = np.bincount(groups, lost, n_groups), wins.sum()
+        wins = _wins(columns, np.zeros_like(groups))
+        lost = wins - (_wins(columns, groups) if n_groups > 1 else wins) / 2
+        sums["wins"], totals["wins"] = np.bincount(groups, lost, n_groups), wins.sum() / 2
     return _scores(
         {name: np.concatenate([[total], total - sums[name]]) for name, total in totals.items()}
     )
@@ -72,19 +71,21 @@ def _sums(columns: Columns, groups: Array, n_groups: int) -> Columns:
     return sums
 
 
-def _wins(columns: Columns, side: int, groups: Array) -> Array:
-    """For each row of class ``side``, count the pairs in its group that are ordered rightly.
+def _wins(columns: Columns, groups: Array) -> Array:
+    """For each row, count the pairs in its group that it is part of and that are ordered rightly.
 
     A pair is one row of each class, and a tie counts half.
     """
-    if np.isnan(columns["score"]).any():
+    scores, truth = columns["score"], columns["truth"]
+    if np.isnan(scores).any():
         return np.full(len(groups), np.nan)
-    ranks = np.unique(columns["score"] * (1 if side else -1), return_inverse=True)[1]
-    floor = groups * len(ranks)
-    keys, own = floor + ranks, columns["truth"] == side
-    others = np.sort(keys[~own])
-    below = (others.searchsorted(keys, "left") + others.searchsorted(keys, "right")) / 2
-    return np.asarray(own * (below - others.searchsorted(floor)))
+    ranks = np.unique(scores, return_inverse=True)[1]
+    keys, level = np.unique(groups * len(ranks) + ranks, return_inverse=True)
+    tied = np.bincount(2 * level + truth, minlength=2 * len(keys)).reshape(-1, 2)
+    sizes = np.bincount(2 * groups + truth, minlength=2 * groups.max() + 2).reshape(-1, 2)
+    # Counts run on through the groups, so each is measured from its group's start or end.
+    middle, ends = (tied.cumsum(axis=0) - tied / 2)[level], sizes.cumsum(axis=0)[groups]
+    return np.where(truth, middle[:, 0] - ends[:, 0] + sizes[groups, 0], ends[:, 1] - middle[:, 1])
 
 
 @np.errstate(divide="ignore", invalid="ignore")

@@ -1,7 +1,7 @@
 """Scores of held-out predictions, with standard errors over subjects."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,44 +16,47 @@ LOSSES = ("log_loss", "calibration_error", "rmse")
 _SCORED = ("row", "truth", "predicted", "p_truth", "p_predicted", "score")
 
 
-def record(found: Mapping[str, Prediction], rows: Array, **keys: Any) -> list[Prediction]:
-    """Tag each method's predictions for ``rows`` with ``keys``, such as the fold."""
-    return [
-        {name: np.full(len(rows), key) for name, key in {"method": method, **keys}.items()}
-        | {"row": rows, **prediction}
-        for method, prediction in found.items()
-    ]
+class Record(NamedTuple):
+    """One method's predictions for some rows, with their positions and keys such as the fold."""
+
+    method: str
+    columns: Prediction
 
 
-def gather(records: Iterable[Prediction], examples: Examples) -> pd.DataFrame:
+def record(found: Mapping[str, Prediction], rows: Array, **keys: int) -> list[Record]:
+    """Tag each method's predictions for ``rows`` with ``keys``."""
+    tags = {name: np.full(len(rows), key) for name, key in keys.items()} | {"row": rows}
+    return [Record(method, tags | prediction) for method, prediction in found.items()]
+
+
+def gather(records: Iterable[Record], examples: Examples) -> pd.DataFrame:
     """Make one table of all predictions, indexed by the labels of their rows."""
-    records = list(records)
-    names = dict.fromkeys(name for entry in records for name in entry)
-    columns = {
-        name: np.concatenate(
-            [entry.get(name, np.full(len(entry["row"]), np.nan)) for entry in records]
+    methods, parts = zip(*records, strict=True)
+    codes, names = pd.factorize(pd.Series(methods))
+    sizes = [len(part["row"]) for part in parts]
+    columns: dict[str, Any] = {"method": pd.Categorical.from_codes(codes.repeat(sizes), names)}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        if name == "predicted":
+            columns["truth"] = examples.targets[columns["row"]]
+        columns[name] = np.concatenate(
+            [part[name] if name in part else np.full(len(part["row"]), np.nan) for part in parts]
         )
-        for name in names
-    }
-    table = pd.DataFrame(columns, index=examples.index[columns["row"]])
-    table.insert(table.columns.get_loc("predicted"), "truth", examples.targets[columns["row"]])
-    table["method"] = pd.Categorical(columns["method"], pd.unique(columns["method"]))
-    if examples.classes is not None:
-        for name in ("truth", "predicted"):
-            table[name] = pd.Categorical.from_codes(table[name], examples.classes)
-    return table
+    for name in () if examples.classes is None else ("truth", "predicted"):
+        columns[name] = pd.Categorical.from_codes(columns[name], examples.classes)
+    return pd.DataFrame(columns, index=examples.index[columns["row"]])
 
 
 def summarize_methods(
     predictions: pd.DataFrame,
     keys: Sequence[str],
     examples: Examples,
-    metric: str,
+    metric: str | None,
     within: Array | None = None,
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, str]:
     """Score each method at each value of ``keys``, with jackknife standard errors.
 
     ``gain`` is by how much the model beats that method on ``metric``, with its paired error.
+    Also returns the metric, which by default is the model's first score.
     """
     units = _jackknife_units(examples, predictions["row"].to_numpy())
     samples = {
@@ -62,7 +65,11 @@ def summarize_methods(
             ["method", *keys], observed=True
         )
     }
-    rows = []
+    own = next(iter(samples.values()))
+    available = [name for name, values in own.items() if not np.isnan(values[0])]
+    if metric is not None and metric not in available:
+        raise ValueError(f"metric={metric!r} is not among this estimator's scores, {available}.")
+    metric, rows = metric or available[0], []
     for (method, *rest), scores in samples.items():
         if method != MODEL and metric in scores:
             gain = samples[MODEL, *rest][metric] - scores[metric]
@@ -74,7 +81,7 @@ def summarize_methods(
             row |= {name: values[0], f"{name}_se": error}
         rows.append(row)
     index = pd.MultiIndex.from_tuples(samples, names=["method", *keys])
-    return pd.DataFrame(rows, index if keys else index.get_level_values(0))
+    return pd.DataFrame(rows, index if keys else index.get_level_values(0)), metric
 
 
 def score_groups(predictions: pd.DataFrame, keys: Sequence[str], by: Sequence[str]) -> pd.DataFrame:
@@ -100,14 +107,6 @@ def score(predictions: pd.DataFrame, within: Array | None = None) -> dict[str, f
     columns = _columns(predictions)
     as_one = np.zeros(columns["row"].max() + 1, int)
     return {name: values[0] for name, values in _jackknife(columns, as_one, within).items()}
-
-
-def choose_metric(metric: str | None, predictions: pd.DataFrame) -> str:
-    """Check that the predictions have the score ``metric``; by default take their first."""
-    available = [name for name, value in score(predictions).items() if not np.isnan(value)]
-    if metric is not None and metric not in available:
-        raise ValueError(f"metric={metric!r} is not among this estimator's scores, {available}.")
-    return metric or available[0]
 
 
 def _columns(predictions: pd.DataFrame) -> Columns:
