@@ -57,6 +57,24 @@ class Effects:
         positions = [self.columns.index(name) for name in columns]
         return [tuple(label[position] for position in positions) for label in labels]
 
+    def among(self, labels: Sequence[Label], known: Sequence[Label]) -> list[tuple[Any, ...]]:
+        """Each domain's level of each type, or None where no ``known`` domain has that level."""
+        columns = []
+        for names in self.types if labels else ():
+            levels = set(self.levels(known, names))
+            columns.append([one if one in levels else None for one in self.levels(labels, names)])
+        return [tuple(column[row] for column in columns) for row in range(len(labels))]
+
+    def stand_ins(self, new: Sequence[Label], known: Sequence[Label]) -> tuple[list[Label], Array]:
+        """One of the ``new`` domains for each set of known levels, and each one's place among them.
+
+        New domains that share the same known levels are predicted alike.
+        """
+        found: dict[tuple[Any, ...], tuple[int, Label]] = {}
+        pairs = zip(self.among(new, known), new, strict=True)
+        places = [found.setdefault(levels, (len(found), label))[0] for levels, label in pairs]
+        return [label for _, label in found.values()], np.array(places, np.intp)
+
 
 @dataclass(frozen=True)
 class Domains:

@@ -1,18 +1,19 @@
 """Hierarchical Gaussian naive Bayes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.calibration import LeftOut, score_left_out
+from bayes_fmri.models.hierarchy.calibration import Folds, LeftOut
 from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.prior import FixedPrior
-from bayes_fmri.models.hierarchy.scoring import Examples, distances, normal_scores, student_scores
+from bayes_fmri.models.hierarchy.scoring import Examples, distances, normal_scores
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import FittedSystem
 from bayes_fmri.models.hierarchy.tempering import Tempering
 from bayes_fmri.models.hierarchy.units import domain_noise
 
@@ -86,25 +87,32 @@ class HierarchicalGNB(HierarchicalClassifier):
         if self.method == "marginal":
             self._calibrate([self._score_left_out(batch) for batch in batches])
 
-    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
-        earlier = self.statistics_.conditions
-        self._fit_statistics(statistics)
-        if self.left_out_ is None or len(earlier) == 1:
+    def _update(self, batch: Batch, earlier_classes: Array) -> None:
+        statistics = self.statistics_
+        if self.left_out_ is None or len(earlier_classes) == 1:
             self._learn_from_examples([batch])
             return
-        classes = np.searchsorted(statistics.conditions, earlier)
+        classes = np.searchsorted(statistics.conditions, earlier_classes)
         self.left_out_ = self.left_out_.among(classes, len(statistics.conditions))
         # A batch of only some classes would calibrate for those alone.
-        is_whole = len(batch.conditions) > len(statistics.conditions) / 2
+        is_whole = len(np.unique(batch.condition_codes)) > len(statistics.conditions) / 2
         if is_whole and statistics.cell_counts.sum() >= 1.1 * self.calibrated_on_:
             self._calibrate([self.left_out_, self._score_left_out(batch)])
 
     def _score_left_out(self, batch: Batch) -> LeftOut:
-        fit, scales = self.means_fit_, (self.domain_units_, self.domain_noise_)
+        system = cast(FittedSystem, self.means_fit_).system
+        folds = Folds(system, batch, self.domain_units_, self.domain_noise_)
+        if not folds.plans:
+            return LeftOut(np.empty((2, 0, len(batch.conditions))), np.empty(0, int), np.empty(0))
+        return self._score_folds(folds)
+
+    def _score_folds(self, folds: Folds) -> LeftOut:
+        fit = self.means_fit_
         if isinstance(fit, MarginalFit):
-            return score_left_out(fit.system, batch, scales, self.n_jobs)
-        fit = self.spatial_
-        return score_left_out(fit.system, batch, scales, self.n_jobs, fit.scores_without)
+            return folds.left_out(fit.score_folds(folds, self.n_jobs))
+        reduced = (folds.reduce(folds.system, slice(None), fold) for fold in folds.plans)
+        scores = [self.spatial_.scores_without(s.statistics, e[:3]) for s, e in reduced]
+        return folds.left_out(np.array([np.concatenate(scores)] * 2))
 
     def _calibrate(self, parts: list[LeftOut]) -> None:
         if not parts:
@@ -137,8 +145,7 @@ class HierarchicalGNB(HierarchicalClassifier):
             scores = normal_scores(distances(examples, predictive, None, self.n_jobs))
         else:
             if isinstance(self.means_fit_, MarginalFit):
-                population = self.means_fit_.solution.fixed[: counts.shape[1]]
-                scores = student_scores(distances(examples, predictive, population, self.n_jobs))
+                scores = self.means_fit_.class_scores(examples, predictive, new, self.n_jobs)
             else:
                 scores = np.array(
                     [self.spatial_.class_scores(examples[:3], predictive, new, units)] * 2

@@ -45,6 +45,29 @@ class Batch:
     covariates: Array
     weights: Array | None = None
 
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The examples of batches that lie on one grid."""
+        first, runs = batches[0], [batch.domains.columns.get("run") for batch in batches]
+        if len(batches) == 1:
+            return first
+        codes = np.concatenate([batch.domains.codes for batch in batches])
+        named = [run.astype(str) for run in runs if run is not None]
+        columns = {"run": np.concatenate(named)} if len(named) == len(runs) else {}
+        return replace(
+            first,
+            values=np.concatenate([batch.values for batch in batches]),
+            domains=replace(first.domains, codes=codes, columns=columns),
+            condition_codes=np.concatenate([batch.condition_codes for batch in batches]),
+            covariates=np.concatenate([batch.covariates for batch in batches]),
+        )
+
+    @property
+    def runs(self) -> Array | None:
+        """Each example's run as a number, if runs were given."""
+        runs = self.domains.columns.get("run")
+        return None if runs is None else np.unique(runs.astype(str), return_inverse=True)[1]
+
     @property
     def cells(self) -> Array:
         """Each example's position in the flattened domain x condition grid."""

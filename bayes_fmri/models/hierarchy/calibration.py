@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks, map_threads
-from bayes_fmri.data.domains import match_domains
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.marginal import MarginalFit
-from bayes_fmri.models.hierarchy.scoring import Examples, distances, student_scores
+from bayes_fmri.models.hierarchy.scoring import Examples
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.units import evenly
@@ -22,6 +20,9 @@ _ENOUGH, _ENOUGH_DOMAINS = 150, 4
 _CHEAP = 300_000
 _MOST_KEPT = 2000
 
+# Takes a system without a fold, the fold's examples, its number, and the features in both.
+Measure: TypeAlias = Callable[[System, Examples, int, slice], Array]
+
 
 class Fold(NamedTuple):
     """What one fold leaves out: some examples of most domains, and the other domains whole."""
@@ -29,6 +30,11 @@ class Fold(NamedTuple):
     rows: Array  # left-out examples of domains that stay
     new_rows: Array  # examples to score from the domains that go
     new_domains: Array  # (n_fitted_domains,) true for those that go
+
+    @property
+    def scored(self) -> Array:
+        """All the examples to score."""
+        return np.concatenate([self.rows, self.new_rows])
 
 
 @dataclass(frozen=True)
@@ -65,22 +71,21 @@ class LeftOut:
 
 
 def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list[Fold]:
-    """Folds of ``batch``, which is part of ``statistics``. Its order and units do not matter.
+    """Folds of ``batch``, which is part of ``statistics`` and on its grid. Its order is ignored.
 
     A domain loses whole runs where runs are given, and otherwise equally many examples of each
     class, so that the true class is not the one with fewest examples left.
     """
-    position = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
-    cells = batch.cells
+    position, codes = np.unique(batch.domains.codes, return_inverse=True)
+    cells, runs = batch.cells, batch.runs
     order = np.lexsort((*batch.values[:, evenly(np.flatnonzero(varying), 3)].T, cells))
-    cells, codes, size = cells[order], batch.domains.codes[order], len(order)
+    cells, codes, size = cells[order], codes[order], len(order)
     # Rows are sorted by value, so each cell starts its turns somewhere else: left-out examples
     # of equal rank would have alike noise, and flatter what remains.
     start = np.random.default_rng(0).integers(2**30, size=cells[-1] + 1)[cells]
     turn = (np.arange(size) + start) % np.bincount(cells)[cells]
-    if "run" in batch.domains.columns:
-        runs = np.unique(batch.domains.columns["run"].astype(str), return_inverse=True)[1][order]
-        visits, visit = np.unique(codes * size + runs, return_inverse=True)
+    if runs is not None:
+        visits, visit = np.unique(codes * size + runs[order], return_inverse=True)
         if len(visits) > len(position):
             turn = visit - np.searchsorted(visits, codes * size)
     n_folds = max(min(max(size // 40, 3), 10), size // 200)
@@ -98,62 +103,57 @@ def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list
         wanted -= len(folds[-1].rows), new.sum(), goes.sum()
         if wanted.max() <= 0 and not cheap:
             break
-    return [fold for fold in folds if len(fold.rows) + len(fold.new_rows)]
+    return [fold for fold in folds if len(fold.scored)]
 
 
-def score_left_out(
-    system: System,
-    batch: Batch,
-    scales: tuple[Array, Array],
-    n_jobs: int | None,
-    score_jointly: Callable[[CellStatistics, tuple[Array, Array, Array]], Array] | None = None,
-) -> LeftOut:
-    """Score examples of ``batch`` by fits that lack them. ``scales`` is (units, noise) by domain.
+class Folds:
+    """Examples of a batch, and the statistics that lack them, fold by fold.
 
-    Folds use the prior's median ratios: at their own, thousands of features would each
-    leak a little of the left-out label. Distances add over features, so blocks stay in cache,
-    unless ``score_jointly`` scores (values, domains, covariates) from the reduced statistics.
+    Fits without them should use the prior's median ratios: at their own, thousands of features
+    would each leak a little of the left-out label.
     """
-    statistics, (units, noise) = system.statistics, scales
-    position = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
-    n_conditions, ones = len(statistics.conditions), np.ones(len(units))
-    conditions = np.searchsorted(statistics.conditions, batch.conditions)
-    keys = statistics.covariates.keys if statistics.covariates else []
-    covariates = system.basis.standardize(batch.covariates_for(keys))
-    domains, truth = position[batch.domains.codes], conditions[batch.condition_codes]
-    folds = plan_folds(batch, statistics, system.prior.varying)
-    if not folds:
-        return LeftOut(np.empty((2, 0, n_conditions)), np.empty(0, int), np.empty(0))
-    scored = [np.concatenate([fold.rows, fold.new_rows]) for fold in folds]
 
-    def measure(part: System, block: slice, fold: Fold, rows: Array) -> Array:
-        examples = batch.take(rows, block).in_units(units[position])
+    def __init__(self, system: System, batch: Batch, units: Array, noise: Array) -> None:
+        self.system, self.batch, self.units, self.noise = system, batch, units, noise
+        self.plans = plan_folds(batch, system.statistics, system.prior.varying)
+
+    def reduce(self, system: System, features: slice, fold: Fold) -> tuple[System, Examples]:
+        """``system``, which holds ``features``, without a fold; and that fold's examples."""
+        examples = self.batch.take(fold.scored, features).in_units(self.units)
         removed = CellStatistics.from_batch(examples, np.arange(len(fold.rows)), n_jobs=1)
-        if (noise != 1).any():
-            removed = removed.scaled(1 / noise[position, None], np.ones(1))
-        reduced = replace(part, statistics=part.statistics.without(removed, fold.new_domains))
-        located = examples.values, domains[rows], covariates[rows]
-        if score_jointly is not None:
-            return np.array([score_jointly(reduced.statistics, located)] * 2)
-        fit = MarginalFit.at_centre(reduced, n_jobs=1)
-        placed = Examples(*located, ones, np.where(fold.new_domains, 1.0, noise))
-        return distances(placed, fit.predictive([]), fit.solution.fixed[:n_conditions], n_jobs=1)
-
-    def measure_block(block: slice) -> Array:
-        part = system if block.stop - block.start == statistics.n_features else system.select(block)
-        return np.concatenate(
-            [measure(part, block, *f) for f in zip(folds, scored, strict=True)], 1
+        if (self.noise != 1).any():
+            removed = removed.scaled(1 / self.noise[:, None], np.ones(1))
+        statistics = system.statistics.without(removed, fold.new_domains)
+        return replace(system, statistics=statistics), Examples(
+            examples.values,
+            examples.domains.codes,
+            system.basis.standardize(examples.covariates),
+            np.ones(len(self.units)),
+            np.where(fold.new_domains, 1.0, self.noise),
         )
 
-    width = int(np.clip(2**17 // len(system.design.levels), 256, 4096))
-    width = width if score_jointly is None else statistics.n_features
-    sums = np.sum(map_threads(measure_block, blocks(statistics.n_features, width), n_jobs), axis=0)
-    scores = student_scores(sums) if score_jointly is None else sums
-    counts, own, fair = np.round(statistics.cell_counts * noise[:, None]), [], []
-    for fold, rows in zip(folds, scored, strict=True):
-        left = counts * ~fold.new_domains[:, None]
-        np.subtract.at(left, (domains[fold.rows], truth[fold.rows]), 1)
-        own.append(left.sum(axis=1)[domains[rows]])
-        fair.append(left.any(axis=0)[truth[rows]])  # A class with no example left cannot be judged.
-    kept = np.concatenate(fair)
-    return LeftOut(scores[:, kept], truth[np.concatenate(scored)][kept], np.concatenate(own)[kept])
+    def add_over_features(self, measure: Measure, n_jobs: int | None) -> Array:
+        """Add ``measure`` over blocks of features, which stay in cache, and join the folds."""
+        system, n_features = self.system, self.system.statistics.n_features
+
+        def measure_block(block: slice) -> Array:
+            part = system if block.stop - block.start == n_features else system.select(block)
+            folds = enumerate(self.plans)
+            parts = [measure(*self.reduce(part, block, fold), i, block) for i, fold in folds]
+            return np.concatenate(parts, axis=1)
+
+        width = int(np.clip(2**17 // len(system.design.levels), 256, 4096))
+        return np.asarray(np.sum(map_threads(measure_block, blocks(n_features, width), n_jobs), 0))
+
+    def left_out(self, scores: Array) -> LeftOut:
+        """``scores`` (2, n_examples, ...) of the folds' examples in order, with their answers."""
+        domains, classes = self.batch.domains.codes, self.batch.condition_codes
+        counts = np.round(self.system.statistics.cell_counts * self.noise[:, None])
+        parts = []
+        for fold in self.plans:
+            left, truth = counts * ~fold.new_domains[:, None], classes[fold.scored]
+            np.subtract.at(left, (domains[fold.rows], classes[fold.rows]), 1)
+            # A class with no example left cannot be judged.
+            parts.append((truth, left.sum(axis=1)[domains[fold.scored]], left.any(axis=0)[truth]))
+        truth, own_examples, fair = map(np.concatenate, zip(*parts, strict=True))
+        return LeftOut(scores[:, fair], truth[fair], own_examples[fair])

@@ -59,7 +59,9 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
             return self
         else:
             model._set_classes(statistics, classes)
-            model._update(statistics, batch)
+            earlier = model.statistics_.conditions
+            model._fit_statistics(statistics)
+            model._update(model._place(batch), earlier)
         return self._adopt(model, started)
 
     def summarize(self, X: Any, y: Any, domains: Any = None) -> CellStatistics:
@@ -159,11 +161,11 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
         return self._sample(self._read_optional(X, y, domains), **options)
 
     def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
-        """After the means are fitted afresh, learn what statistics alone cannot give."""
+        """Learn what statistics alone cannot give, from examples on the grid of a fresh fit."""
         raise NotImplementedError
 
-    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
-        """Refit after ``batch`` was merged into ``statistics``. Rebind attributes, never mutate."""
+    def _update(self, batch: Batch, earlier_classes: Array) -> None:
+        """Likewise, after ``batch`` was added to the fit. Rebind attributes, never mutate."""
         raise NotImplementedError
 
     def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
@@ -175,7 +177,7 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
         self.classes_ = statistics.conditions
         self._set_classes(statistics, classes)
         self._fit_statistics(statistics)
-        self._learn_from_examples(batches)
+        self._learn_from_examples(map(self._place, batches))
 
     def _set_classes(self, statistics: CellStatistics, declared: Any) -> None:
         """Set ``classes_`` and ``class_prior_``, which is the same for all domains."""
@@ -246,10 +248,8 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
 
     def _read_summarized(self, X: Any, y: Any, domains: Any = None) -> Batch:
         batch = self._read_labelled(X, y, domains, reset=False)
-        rows = self._rows(batch, np.zeros(1, int))
-        counts = np.zeros(self.statistics_.cell_counts.shape)
-        np.add.at(counts, (rows.domains, rows.conditions), 1)
-        if (counts > self.statistics_.cell_counts).any():
+        counts = self.statistics_.cell_counts.ravel()
+        if (np.bincount(self._place(batch).cells, minlength=len(counts)) > counts).any():
             raise ValueError("The calibration examples must be among the summarised ones.")
         return batch
 

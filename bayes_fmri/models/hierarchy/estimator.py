@@ -195,26 +195,15 @@ class HierarchicalModel(FittedHierarchy):
             raise ValueError("sigma= makes the variance known, but variance='unknown'. Drop one.")
 
     def _locate(self, batch: Batch) -> tuple[Array, list[Label]]:
-        """Each example's row of the predictive, and the new domains that follow the fitted ones.
-
-        New domains that share the same known levels have the same predictive, so one serves all.
-        """
-        effects, known, seen = (
-            self.statistics_.effects,
-            self.statistics_.domains,
-            batch.domains.labels,
-        )
-        positions = match_domains(effects, known, seen)
-        if self.statistics_.origins:
-            check_origins([*self.statistics_.origins, *read_origins(batch.domains)])
-        new: dict[tuple[Label | None, ...], tuple[int, Label]] = {}
-        if (positions < 0).any():
-            levels = {columns: set(effects.levels(known, columns)) for columns in effects.types}
-            for index in np.flatnonzero(positions < 0):
-                own = {columns: effects.levels([seen[index]], columns)[0] for columns in levels}
-                key = tuple(level if level in levels[c] else None for c, level in own.items())
-                positions[index] = new.setdefault(key, (len(known) + len(new), seen[index]))[0]
-        return positions[batch.domains.codes], [label for _, label in new.values()]
+        """Each example's row of the predictive, and the new domains that follow the fitted ones."""
+        statistics, seen = self.statistics_, batch.domains.labels
+        positions = match_domains(statistics.effects, statistics.domains, seen)
+        if statistics.origins:
+            check_origins([*statistics.origins, *read_origins(batch.domains)])
+        unseen = np.flatnonzero(positions < 0)
+        new, places = statistics.effects.stand_ins([seen[i] for i in unseen], statistics.domains)
+        positions[unseen] = len(statistics.domains) + places
+        return positions[batch.domains.codes], new
 
     def _standard_covariates(self, batch: Batch) -> Array:
         moments = self.statistics_.covariates
@@ -222,29 +211,41 @@ class HierarchicalModel(FittedHierarchy):
             batch.covariates_for(moments.keys if moments else [])
         )
 
-    def _rows(self, batch: Batch, features: Array) -> Rows:
-        """Place examples of fitted domains and classes on the grid."""
-        statistics = self.statistics_
-        domains, new = self._locate(batch)
+    def _place(self, batch: Batch) -> Batch:
+        """Examples of fitted domains and classes, on the grid of the statistics."""
+        statistics, (domains, new) = self.statistics_, self._locate(batch)
         unknown = [c for c in batch.conditions.tolist() if c not in statistics.conditions.tolist()]
         if new or unknown:
             raise ValueError(
                 f"The model was not fitted on {[*domain_names(new), *unknown]}. Pass the examples "
                 "that it was fitted on, or add these with partial_fit."
             )
-        batch = batch.take(slice(None), features)
+        keys = statistics.covariates.keys if statistics.covariates else []
+        return replace(
+            batch,
+            domains=replace(batch.domains, labels=statistics.domains, codes=domains),
+            conditions=statistics.conditions,
+            condition_codes=np.searchsorted(statistics.conditions, batch.conditions)[
+                batch.condition_codes
+            ],
+            covariate_keys=keys,
+            covariates=batch.covariates_for(keys),
+        )
+
+    def _rows(self, batch: Batch, features: Array) -> Rows:
+        batch = self._place(batch).take(slice(None), features)
         refuse_infinity(batch.values)
         # A trial with none of these features is no observation, and would break az.loo.
         trials = np.flatnonzero(~np.isnan(batch.values).all(axis=1))
-        batch, domains = batch.take(trials, slice(None)), domains[trials]
+        batch, domains = batch.take(trials, slice(None)), batch.domains.codes[trials]
         noise_factor = np.sqrt(self.domain_noise_[domains, None])
         if batch.weights is not None:
-            sigma = self.means_fit_.estimate("sigma").reshape(-1, statistics.n_features)
+            sigma = self.means_fit_.estimate("sigma").reshape(-1, self.n_features_in_)
             noise_factor = batch.weights**-0.5 / np.nanmax(sigma[:, features], axis=0)
         return Rows(
             batch.values,
             domains,
-            np.searchsorted(statistics.conditions, batch.conditions)[batch.condition_codes],
+            batch.condition_codes,
             self._standard_covariates(batch),
             noise_factor,
             self.domain_units_[domains, None],

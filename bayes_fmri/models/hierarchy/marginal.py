@@ -3,17 +3,20 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.calibration import Folds
 from bayes_fmri.models.hierarchy.elimination import Normal, assemble, precisions
 from bayes_fmri.models.hierarchy.modes import Solution, climb, solve
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
+from bayes_fmri.models.hierarchy.scoring import Examples, distances, student_scores
 from bayes_fmri.models.hierarchy.system import FittedSystem, System
 
 
@@ -94,6 +97,11 @@ class MarginalFit(FittedSystem):
         """The dimensions of each estimate."""
         return self.system.dims
 
+    @property
+    def population(self) -> Array:
+        """The class means, of shape (n_conditions, n_features)."""
+        return np.asarray(self.solution.fixed[: self.system.design.n_conditions])
+
     def estimate(self, name: str) -> Array:
         """One of the estimates in ``dims``, or ``theta_sd`` or ``mu_sd`` given the variances."""
         solution, n_conditions = self.solution, self.system.design.n_conditions
@@ -101,7 +109,7 @@ class MarginalFit(FittedSystem):
         estimates: dict[str, Callable[[], Array]] = {
             "theta": lambda: solution.theta,
             "theta_sd": lambda: np.sqrt(noise * np.maximum(solution.spread - 1, 0)),
-            "mu": lambda: solution.fixed[:n_conditions],
+            "mu": lambda: self.population,
             "mu_sd": lambda: np.sqrt(noise * solution.fixed_variance[:n_conditions]),
             "beta": lambda: solution.fixed[n_conditions:] * self.basis.scale[:, None],
             "tau": lambda: np.sqrt(noise * np.exp(solution.log_ratios)),
@@ -115,21 +123,46 @@ class MarginalFit(FittedSystem):
         A new domain is a row of empty cells: it shares the effects of its known levels and gets
         the prior variance of the others.
         """
-        fit = self
-        if new_domains:
-            fit = self.at_ratios(
-                self.system.with_empty(new_domains), self.solution.log_ratios, n_jobs
-            )
-        solution, statistics = fit.solution, fit.statistics
-        noise = solution.noise
+        solution, statistics, components = (
+            self.solution,
+            self.statistics,
+            self.system.design.components,
+        )
+        fitted = [any(c.columns == kind for c in components) for kind in statistics.effects.types]
+        levels = statistics.effects.among(new_domains, statistics.domains)
+        if any(any(compress(known, fitted)) for known in levels):
+            wider = self.system.with_empty(new_domains)
+            return self.at_ratios(wider, solution.log_ratios, n_jobs).predictive([])
+        noise, shape = solution.noise, statistics.means.shape
         if statistics.counts.shape[2] > 1:  # A feature that some class lacks cannot compare them.
             observed = statistics.counts.any(axis=0)
             noise = np.where(observed[observed.any(axis=1)].all(axis=0), noise, 0.0)
-        shape = statistics.means.shape
-        slopes = solution.fixed[shape[1] :]
-        return Predictive(
-            solution.theta.reshape(shape), solution.spread.reshape(shape), noise, slopes
-        )
+        mean, spread = solution.theta.reshape(shape), solution.spread.reshape(shape)
+        population, slopes = np.split(solution.fixed, [shape[1]])
+        if new_domains:
+            wide = 1 + solution.fixed_variance[: shape[1]] + np.exp(solution.log_ratios).sum(axis=0)
+            mean = np.concatenate([mean, [population] * len(new_domains)])
+            spread = np.concatenate([spread, [wide] * len(new_domains)])
+        return Predictive(mean, spread, noise, slopes)
+
+    def class_scores(
+        self,
+        examples: Examples,
+        predictive: Predictive,
+        new_domains: list[Label],
+        n_jobs: int | None,
+    ) -> Array:
+        """Log densities (2, n_examples, n_conditions), by own means and by the population's."""
+        return student_scores(distances(examples, predictive, self.population, n_jobs))
+
+    def score_folds(self, folds: Folds, n_jobs: int | None) -> Array:
+        """``class_scores`` of the folds' examples, by fits that lack them."""
+
+        def measure(system: System, examples: Examples, *_: object) -> Array:
+            fit = self.at_centre(system, n_jobs=1)
+            return distances(examples, fit.predictive([]), fit.population, n_jobs=1)
+
+        return student_scores(folds.add_over_features(measure, n_jobs))
 
     def select(self, features: slice | Array) -> "MarginalFit":
         """Some features, under the prior learnt from all."""

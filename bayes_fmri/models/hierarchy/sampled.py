@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
 from bayes_fmri.inference.results import get_group
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
@@ -40,32 +41,14 @@ def predictive_from_draws(
     noise = np.mean(grid.sigma**2, axis=0)
     mean, variance = grid.theta.mean(axis=0), grid.theta.var(axis=0) + noise
     if new_domains:
-        shape = (len(new_domains), *mean.shape[1:])
         if isinstance(fit, MarginalFit) and fit.effect_names:
-            system = fit.system.select(features).with_empty(new_domains)
-            with np.errstate(invalid="ignore"):
-                ratios = np.nan_to_num(
-                    (draws["tau"].reshape(len(grid.sigma), -1, len(features)) / grid.sigma[:, 0])
-                    ** 2,
-                    nan=1.0,
-                )
-            parts = [
-                MarginalFit.at_ratios(system, np.log(ratios[draw])).predictive([])
-                for draw in evenly(np.arange(len(ratios)), _VARIANCE_DRAWS)
-            ]
-            means = np.array([part.mean[len(mean) :] for part in parts])
-            own = np.mean([part.spread[len(mean) :] * part.noise for part in parts], axis=0)
-            new_mean, new_variance = means.mean(axis=0), own + means.var(axis=0)
+            new_mean, new_variance = _given_variances(fit, features, draws, new_domains)
         else:
-            new_mean = (
-                fast.mean[len(mean) :, :, features]
-                - _fast_mu(fit, features)
-                + draws["mu"].mean(axis=0)
-            )
+            new_mean = fast.mean[len(mean) :, :, features] + draws["mu"].mean(axis=0)
+            new_mean -= np.nan_to_num(fit.estimate("mu")[..., features])
             between = np.mean(draws["tau"] ** 2, axis=0) if "tau" in draws else np.zeros(1)
-            if "effect" in axes.dims(fit.dims["tau"]) and "tau" in draws:
-                between = between.sum(axis=0)
-            new_variance = np.broadcast_to(noise + draws["mu"].var(axis=0) + between, shape)
+            between = between.sum(axis=0) if "effect" in sampled.dims else between
+            new_variance = np.zeros(new_mean.shape) + noise + draws["mu"].var(axis=0) + between
         mean, variance = np.concatenate([mean, new_mean]), np.concatenate([variance, new_variance])
 
     result = Predictive(*(array.copy() for array in fast))
@@ -79,5 +62,18 @@ def predictive_from_draws(
     return result
 
 
-def _fast_mu(fit: MeansFit, features: Any) -> Any:
-    return np.nan_to_num(fit.estimate("mu")[..., features])
+def _given_variances(
+    fit: MarginalFit, features: Array, draws: dict[str, Array], new_domains: list[Label]
+) -> tuple[Array, Array]:
+    """The new domains' predictive means and variances, mixed over draws of the variances."""
+    system, sigma = fit.system.select(features).with_empty(new_domains), draws["sigma"][:, None]
+    with np.errstate(invalid="ignore"):
+        ratios = np.nan_to_num(draws["tau"].reshape(len(sigma), -1, len(features)) / sigma, nan=1.0)
+    parts = [
+        MarginalFit.at_ratios(system, 2 * np.log(ratios[draw])).predictive([])
+        for draw in evenly(np.arange(len(ratios)), _VARIANCE_DRAWS)
+    ]
+    new = slice(-len(new_domains), None)
+    means = np.array([part.mean[new] for part in parts])
+    own = np.mean([part.spread[new] * part.noise for part in parts], axis=0)
+    return means.mean(axis=0), own + means.var(axis=0)

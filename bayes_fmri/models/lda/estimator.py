@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.data.domains import Domains, Label, domain_names, match_domains
+from bayes_fmri.data.domains import Label, domain_names
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.classifier import HierarchicalClassifier
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis
@@ -155,14 +155,13 @@ class HierarchicalLDA(HierarchicalClassifier):
     def _learn_from_examples(self, batches: Iterable[Batch]) -> None:
         self._learn(list(batches), None)
 
-    def _update(self, statistics: CellStatistics, batch: Batch) -> None:
-        self._fit_statistics(statistics)
+    def _update(self, batch: Batch, earlier_classes: Array) -> None:
         self._learn([batch], self.decoder_)
 
     def _learn(self, batches: list[Batch], earlier: Decoder | None) -> None:
         if not batches:
             raise ValueError("calibration is empty. Pass the examples of some training domains.")
-        batch = join_on_grid(batches, self.statistics_).in_units(self.domain_units_)
+        batch = Batch.join(batches).in_units(self.domain_units_)
         shrinkage = None if self.shrinkage == "auto" else float(self.shrinkage)
         self.decoder_: Decoder = Decoder.learn(self._source(), batch, earlier, shrinkage)
         if isinstance(self.means_fit_, CorrelatedFit):
@@ -172,10 +171,8 @@ class HierarchicalLDA(HierarchicalClassifier):
         decoder, statistics = self.decoder_, self.statistics_
         positions, new = self._locate(batch)
         is_new = np.zeros((len(statistics.domains) + len(new), len(statistics.effects.types)), bool)
-        for index, columns in enumerate(statistics.effects.types if new else ()):
-            known = set(statistics.effects.levels(statistics.domains, columns))
-            levels = statistics.effects.levels(new, columns)
-            is_new[-len(new) :, index] = [level not in known for level in levels]
+        for row, levels in enumerate(statistics.effects.among(new, statistics.domains)):
+            is_new[len(statistics.domains) + row] = [level is None for level in levels]
         is_new = is_new[positions]
         units = np.concatenate([self.domain_units_, np.ones(len(new))])[positions, None]
         values = batch.values if (units == 1).all() else batch.values / units
@@ -209,27 +206,3 @@ class HierarchicalLDA(HierarchicalClassifier):
         mu = get_group(posterior, "posterior")["mu"].mean(("chain", "draw"))
         population.loc[{"feature": mu["feature"]}] = mu
         return replace(means, population=population.values, cells=drawn.mean, slopes=drawn.slopes)
-
-
-def join_on_grid(batches: list[Batch], statistics: CellStatistics) -> Batch:
-    """One batch whose domains, classes and covariate columns are those of ``statistics``."""
-    keys = statistics.covariates.keys if statistics.covariates else []
-    domains, classes = [], []
-    for batch in batches:
-        positions = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
-        domains.append(positions[batch.domains.codes])
-        classes.append(
-            np.searchsorted(statistics.conditions, batch.conditions)[batch.condition_codes]
-        )
-    columns = {}
-    if all("run" in batch.domains.columns for batch in batches):
-        runs = np.concatenate([batch.domains.columns["run"].astype(str) for batch in batches])
-        columns["run"] = np.unique(runs, return_inverse=True)[1]
-    return Batch(
-        np.concatenate([batch.values for batch in batches]) if batches[1:] else batches[0].values,
-        Domains(statistics.effects, statistics.domains, np.concatenate(domains), columns),
-        statistics.conditions,
-        np.concatenate(classes),
-        keys,
-        np.concatenate([batch.covariates_for(keys) for batch in batches]),
-    )

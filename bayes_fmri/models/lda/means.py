@@ -61,7 +61,7 @@ class MeansSource:
         log_ratios = system.prior.location + np.minimum(system.prior.spread**2 / 2, 1.0)
         fit = MarginalFit.at_ratios(system, log_ratios, self.n_jobs)
         cells, spread, noise, slopes = fit.predictive([], self.n_jobs)
-        population = fit.solution.fixed[: cells.shape[1]]
+        population = fit.population
         variance = fit.solution.fixed_variance[: cells.shape[1]]
         if (spatial := self.spatial) is not None:
             if spatial.statistics is not self.system.statistics:

@@ -74,8 +74,8 @@ def tune(
     shares_products = plain is not None and is_whole and source.spatial is None
     shape = len(batch.values), len(batch.values) if shares_products else len(varying)
     thorough = shape[0] * shape[1] <= _SMALL_SIZE and (shares_products or min(shape) <= _SMALL_RANK)
-    left_out, plans, runs = [], [], batch.domains.columns.get("run")
-    for rows, scored in plan_folds(examples, runs, levels, varying, thorough):
+    left_out, plans = [], []
+    for rows, scored in plan_folds(examples, batch.runs, levels, varying, thorough):
         counts = statistics.cell_counts
         np.subtract.at(counts, (examples.domains[rows], examples.classes[rows]), 1)
         if (counts > 0).any(axis=0).all():

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri.models.gnb import HierarchicalGNB
 from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.calibration import LeftOut, score_left_out
+from bayes_fmri.models.hierarchy.calibration import Folds, LeftOut
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims
 from bayes_fmri.models.hierarchy.scoring import Examples
@@ -19,11 +19,7 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.mixture.clustering import Settings
 from bayes_fmri.models.mixture.fit import MixtureFit
 from bayes_fmri.models.mixture.partitions import Partitions
-from bayes_fmri.models.mixture.scenarios import (
-    calibrating,
-    score_left_out_scenarios,
-    score_scenarios,
-)
+from bayes_fmri.models.mixture.scenarios import score_folds, score_scenarios
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -170,14 +166,11 @@ class DomainMixture(HierarchicalGNB):
             self.n_jobs,
         )
 
-    def _score_left_out(self, batch: Batch) -> LeftOut:
-        fit, scales = self.means_fit_, (self.domain_units_, self.domain_noise_)
-        system = fit.plain.system
-        if fit.labels.any() and (
-            parts := score_left_out_scenarios(fit, batch, scales, self.n_jobs)
-        ):
-            return calibrating(parts, self._log_priors(), int(system.prior.varying.sum()))
-        return score_left_out(system, batch, scales, self.n_jobs)
+    def _score_folds(self, folds: Folds) -> LeftOut:
+        fit = self.means_fit_
+        if not fit.labels.any():
+            return folds.left_out(fit.plain.score_folds(folds, self.n_jobs))
+        return score_folds(fit, folds, self._log_priors(), self.n_jobs)
 
     def _joint_log_likelihood(self, batch: Batch, posterior: Any) -> Array:
         fit, (domains, new) = self.means_fit_, self._locate(batch)
@@ -192,9 +185,8 @@ class DomainMixture(HierarchicalGNB):
         scenarios = score_scenarios(fit, examples, new, self.n_jobs, from_draws)
         own_examples = np.append(self.statistics_.cell_counts.sum(axis=1), np.zeros(len(new)))
         assert self.tempering_ is not None
-        if (
-            fit.labels.any()
-        ):  # A few examples are enough to make a domain as familiar as its cluster.
+        # A few examples are enough to make a domain as familiar as its cluster.
+        if fit.labels.any():
             own_examples = np.where(own_examples > 0, self.tempering_.typical, 0.0)
         return np.asarray(
             scenarios.mixed(self.tempering_, own_examples[domains]) + self._log_priors()

@@ -7,11 +7,9 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import System
+from bayes_fmri.models.hierarchy.system import FittedSystem, System
 from bayes_fmri.models.mixture.channels import Channel
 from bayes_fmri.models.mixture.clustering import Settings, cluster_domains, with_clusters
 from bayes_fmri.models.mixture.partitions import Partitions
@@ -24,7 +22,7 @@ _MOST_PAIRED = 100
 
 
 @dataclass(frozen=True)
-class MixtureFit:
+class MixtureFit(FittedSystem):
     """The posterior over partitions, and the variances given the most probable one.
 
     Attributes
@@ -67,14 +65,9 @@ class MixtureFit:
         return np.asarray(self.partitions.labels[0])
 
     @property
-    def statistics(self) -> CellStatistics:
-        """What was fitted."""
-        return self.plain.statistics
-
-    @property
-    def basis(self) -> CovariateBasis:
-        """The covariate columns."""
-        return self.plain.basis
+    def system(self) -> System:  # type: ignore[override]
+        """The system with no clusters."""
+        return self.plain.system
 
     @property
     def effect_names(self) -> list[str]:

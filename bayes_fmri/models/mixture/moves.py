@@ -50,18 +50,45 @@ def log_posteriors(target: Target, partitions: Array) -> Array:
 
 
 @kernel()
-def cut_tree(merges: Array, max_clusters: int) -> Array:
-    """The partitions into 1, 2, ... clusters that a SciPy linkage passes through."""
+def best_cut(target: Target, merges: Array, most: int) -> tuple[float, Array]:
+    """The best of a SciPy linkage's partitions into 2 to ``most`` clusters, after its height."""
     n_domains = len(merges) + 1
-    cuts = np.empty((max_clusters, n_domains), np.intp)
-    nodes = np.arange(n_domains)
-    for step in range(n_domains):
-        if n_domains - step <= max_clusters:
-            _renumber(nodes, cuts[n_domains - step - 1])
-        for domain in range(n_domains if step < len(merges) else 0):
-            if nodes[domain] == merges[step, 0] or nodes[domain] == merges[step, 1]:
-                nodes[domain] = n_domains + step
-    return cuts
+    nodes, labels = np.arange(n_domains), np.empty(n_domains, np.intp)
+    for step in range(n_domains - most):
+        _join(nodes, merges[step], n_domains + step)
+    _renumber(nodes, labels)
+    tally, best, best_height = _tally(target, labels), labels.copy(), -np.inf
+    for step in range(n_domains - most, n_domains - 1):
+        height = _log_posterior(target, tally)
+        if height >= best_height:
+            best_height = height
+            _renumber(tally.labels, best)
+        kept = tally.labels[np.argmax(nodes == merges[step, 0])]
+        gone = tally.labels[np.argmax(nodes == merges[step, 1])]
+        _join(nodes, merges[step], n_domains + step)
+        _absorb(tally, kept, gone)
+    return best_height, best
+
+
+@kernel()
+def _join(nodes: Array, pair: Array, parent: int) -> None:
+    for domain in range(len(nodes)):
+        if nodes[domain] == pair[0] or nodes[domain] == pair[1]:
+            nodes[domain] = parent
+
+
+@kernel()
+def _absorb(tally: Tally, kept: int, gone: int) -> None:
+    """Merge two clusters. The free slot's sums go stale, so the tally is only fit to be scored."""
+    for domain, label in enumerate(tally.labels):
+        tally.labels[domain] = kept if label == gone else label
+    tally.sizes[kept], tally.sizes[gone] = tally.sizes[kept] + tally.sizes[gone], 0
+    for other in range(len(tally.sizes)):
+        for entry in range(tally.sums.shape[2]):
+            tally.sums[kept, other, entry] += tally.sums[gone, other, entry]
+    for other in range(len(tally.sizes)):
+        for entry in range(tally.sums.shape[2]):
+            tally.sums[other, kept, entry] += tally.sums[other, gone, entry]
 
 
 @kernel()

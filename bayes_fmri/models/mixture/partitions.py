@@ -8,7 +8,7 @@ from scipy import special
 from scipy.cluster.hierarchy import linkage
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.mixture.moves import Target, cut_tree, log_posteriors, walk
+from bayes_fmri.models.mixture.moves import Target, best_cut, log_posteriors, walk
 
 # Eight domains have 4,140 partitions, and nine have 21,147.
 _MOST_ENUMERATED = 8
@@ -90,9 +90,7 @@ def best_partition(
     upper, starts = np.triu_indices(n_domains, 1), []
     for correlation, most in trees if target.max_clusters > 1 else []:
         tree = linkage(np.sqrt(np.maximum(1 - correlation[upper], 0.0)), "ward")
-        splits = cut_tree(tree, min(most, target.max_clusters))[1:]
-        heights = log_posteriors(target, splits)
-        starts.append((heights.max(), splits[heights.argmax()]))
+        starts.append(best_cut(target, tree, min(most, target.max_clusters)))
     starts.sort(key=lambda start: -start[0])
     found = [np.zeros(n_domains, np.intp)]
     found += [walk(target, start, _GREEDY_SWEEPS, rng, True)[0][-1] for _, start in starts[:3]]

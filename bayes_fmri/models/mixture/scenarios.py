@@ -1,21 +1,20 @@
 """Class scores when it is uncertain which cluster a domain is in, and their calibration."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.data.domains import Label, match_domains
-from bayes_fmri.models.hierarchy.batch import Batch
-from bayes_fmri.models.hierarchy.calibration import LeftOut, plan_folds
+from bayes_fmri.data.domains import Label
+from bayes_fmri.models.hierarchy.calibration import Folds, LeftOut
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Predictive
 from bayes_fmri.models.hierarchy.scoring import Examples, distances, student_scores
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.tempering import Tempering
 from bayes_fmri.models.mixture.clustering import with_clusters
 from bayes_fmri.models.mixture.fit import MixtureFit
-from bayes_fmri.models.mixture.partitions import Partitions
 
 
 @dataclass(frozen=True)
@@ -46,26 +45,6 @@ class Scenarios:
         return np.asarray(np.log(np.exp(weighted - top).sum(axis=-2)) + top[..., 0, :])
 
 
-def calibrating(
-    parts: list[tuple[Scenarios, Array, Array]], log_priors: Array, n_features: int
-) -> LeftOut:
-    """Sum left-out (scenarios, truth, own_examples) over the scenarios, ready for tempering.
-
-    The sum depends on the tempering that it is meant to yield, so the two are iterated.
-    """
-    tempering = Tempering(n_features**-0.5, n_features**-0.5, 1.0, 1.0)
-    for turn in range(3):
-        summed = []
-        for scenarios, truth, own_examples in parts:
-            factors = tempering.apply(np.ones((2, len(truth), 1)), own_examples)
-            scores = scenarios.sum_over(scenarios.scores * factors[..., None]) / factors
-            summed.append(LeftOut(scores, truth, own_examples))
-        left_out = LeftOut.join(summed)
-        if turn < 2:
-            tempering = Tempering.learn(left_out, log_priors, n_features)
-    return left_out
-
-
 def score_scenarios(
     fit: MixtureFit,
     examples: Examples,
@@ -82,7 +61,7 @@ def score_scenarios(
     n_fitted, (placed, joining) = len(fit.labels), fit.placements(new_domains)
     scales = [np.append(scale, np.ones(len(placed))) for scale in examples[3:]]
     best = from_draws or fit.predictive(new_domains, n_jobs)
-    population = fit.plain.solution.fixed[: best.mean.shape[1]]
+    population = fit.plain.population
     known, new = np.flatnonzero(domains < n_fitted), np.flatnonzero(domains >= n_fitted)
     jobs = []
     if len(known) and from_draws is not None:
@@ -103,50 +82,54 @@ def score_scenarios(
         located = Examples(some, positions, covariates[rows], *scales)
         chances[rows, scenario] = chance
         sums[:, rows, scenario:] = distances(located, predictive, population, n_jobs)[:, :, None]
-    scores = student_scores(sums.reshape(4, len(values), -1))
-    return Scenarios(scores.reshape(2, *sums.shape[1:]), chances)
+    return Scenarios(_student_scores(sums), chances)
 
 
-def score_left_out_scenarios(
-    fit: MixtureFit, batch: Batch, scales: tuple[Array, Array], n_jobs: int | None
-) -> list[tuple[Scenarios, Array, Array]]:
-    """Score examples of ``batch`` by fits that lack them, under the best partition.
+def score_folds(fit: MixtureFit, folds: Folds, log_priors: Array, n_jobs: int | None) -> LeftOut:
+    """Score the folds' examples under the best partition, or in every cluster if their domain goes.
 
-    A domain that is left out whole is scored as a new one, whose cluster is unknown.
+    The sum over clusters depends on the tempering that it is meant to yield, so the two alternate.
     """
-    statistics, system, (units, noise) = fit.statistics, fit.best.system, scales
-    position = match_domains(statistics.effects, statistics.domains, batch.domains.labels)
-    truth = np.searchsorted(statistics.conditions, batch.conditions)[batch.condition_codes]
-    keys = statistics.covariates.keys if statistics.covariates else []
-    covariates = system.basis.standardize(batch.covariates_for(keys))
-    certain = Partitions(fit.labels[None], np.ones(1))
-    parts = []
-    for fold in plan_folds(batch, statistics, system.prior.varying):
-        rows = np.concatenate([fold.rows, fold.new_rows])
-        examples = batch.take(rows, slice(None)).in_units(units[position])
-        removed = CellStatistics.from_batch(examples, np.arange(len(fold.rows)), n_jobs)
-        removed = removed.scaled(1 / noise[position, None], np.ones(1))
-        reduced = statistics.without(removed, fold.new_domains)
-        plain, best = (
-            MarginalFit.at_centre(replace(whole, statistics=left), n_jobs)
-            for whole, left in (
-                (fit.plain.system, reduced),
-                (system, with_clusters(reduced, fit.labels)),
-            )
+    domains, clustered = fit.statistics.domains, fit.best.system
+    joining, layouts = fit.placements([])[1], []
+    for fold in folds.plans:
+        gone, kept = (list(compress(domains, m)) for m in (fold.new_domains, ~fold.new_domains))
+        new, places = fit.statistics.effects.stand_ins(gone, kept)
+        rows = np.repeat(np.arange(len(domains))[:, None], len(joining), axis=1)
+        rows[fold.new_domains] = len(domains) + np.add.outer(
+            len(joining) * places, range(len(joining))
         )
-        gone, domains = np.flatnonzero(fold.new_domains), position[examples.domains.codes]
-        places = np.arange(len(units))
-        places[gone] = len(units) + np.arange(len(gone))
-        found = score_scenarios(
-            replace(fit, plain=plain, best=best, partitions=certain),
-            Examples(
-                examples.values, places[domains], covariates[rows], np.ones(len(units)), noise
-            ),
-            [statistics.domains[index] for index in gone],
-            n_jobs,
-        )
-        counts = np.round(reduced.cell_counts * noise[:, None])
-        fair = counts.any(axis=0)[truth[rows]]  # A class with no example left cannot be judged.
-        scenarios = Scenarios(found.scores[:, fair], found.chances[fair])
-        parts.append((scenarios, truth[rows][fair], counts.sum(axis=1)[domains][fair]))
-    return parts
+        placed = fit.placements(new)[0]
+        layouts.append((placed, rows, clustered.select(slice(1)).with_empty(placed).design))
+
+    def measure(plain: System, examples: Examples, number: int, features: slice) -> Array:
+        placed, rows, design = layouts[number]
+        statistics = with_clusters(plain.statistics, fit.labels).with_empty(placed)
+        system = System(statistics, plain.basis, design, clustered.prior.select(features))
+        predictive = MarginalFit.at_centre(system, n_jobs=1).predictive([])
+        population = MarginalFit.at_centre(plain, n_jobs=1).population
+        scales = [np.append(scale, np.ones(len(placed))) for scale in examples[3:]]
+        sums = np.empty((4, len(examples.values), len(joining), len(population)))
+        for cluster in range(len(joining)):
+            some = slice(len(folds.plans[number].rows) if cluster else 0, None)
+            values, own, covariates = (part[some] for part in examples[:3])
+            located = Examples(values, rows[own, cluster], covariates, *scales)
+            sums[:, some, cluster:] = distances(located, predictive, population, 1)[:, :, None]
+        return sums
+
+    found = folds.left_out(_student_scores(folds.add_over_features(measure, n_jobs)))
+    scenarios = Scenarios(found.scores, np.tile(joining, (len(found.truth), 1)))
+    n_features = int(clustered.prior.varying.sum())
+    tempering = Tempering(n_features**-0.5, n_features**-0.5, 1.0, 1.0)
+    for turn in range(3):
+        factors = tempering.apply(np.ones((2, len(found.truth), 1)), found.own_examples)
+        summed = scenarios.sum_over(found.scores * factors[..., None]) / factors
+        left_out = LeftOut.join([replace(found, scores=summed)])
+        if turn < 2:
+            tempering = Tempering.learn(left_out, log_priors, n_features)
+    return left_out
+
+
+def _student_scores(sums: Array) -> Array:
+    """Of distances (4, n_examples, n_scenarios, n_conditions), on one scale for all scenarios."""
+    return student_scores(sums.reshape(*sums.shape[:2], -1)).reshape(2, *sums.shape[1:])
