@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
@@ -57,7 +58,8 @@ class Scans:
         self.series = tuple(_as_series(table, scan) for scan, table in enumerate(tables))
         self.regions = _region_names(self.series, regions, columns)
         self.tr = _repetition_times(tr, len(self))
-        self.metadata = _metadata_table(metadata, len(self))
+        if metadata is not None:
+            self.metadata = _metadata_table(metadata, len(self))
         self.censor = _censor_masks(censor, self.lengths)
         # Work done on a scan, shared with every subset that holds it and freed with the last.
         self._memos: tuple[dict[Any, Any], ...] = tuple({} for _ in self.series)
@@ -82,6 +84,11 @@ class Scans:
             metadata=pd.concat([part.metadata for part in parts], ignore_index=True),
             censor=[mask for part in parts for mask in part.censor],
         )
+
+    @cached_property
+    def metadata(self) -> pd.DataFrame:
+        """A row per scan. Made on demand if none was given: a small search is quicker than that."""
+        return pd.DataFrame(index=pd.RangeIndex(len(self)))
 
     @property
     def lengths(self) -> Array:
@@ -266,8 +273,8 @@ def _region_names(
                 f"The scans have different regions: scan 0 has {width} columns and scan {scan} "
                 f"has {values.shape[1]}. Each must be (time, regions).{hint}"
             )
-    if regions is None:
-        regions = range(width) if columns is None else columns
+    if (regions := columns if regions is None else regions) is None:
+        return tuple(range(width))
     names = tuple(name.item() if isinstance(name, np.generic) else name for name in regions)
     if len(names) != width:
         raise ValueError(f"There are {len(names)} region names for {width} columns.")
@@ -294,8 +301,6 @@ def _repetition_times(tr: ArrayLike | None, n_scans: int) -> Array | None:
 
 
 def _metadata_table(metadata: Any, n_scans: int) -> pd.DataFrame:
-    if metadata is None:
-        return pd.DataFrame(index=pd.RangeIndex(n_scans))
     shared = isinstance(metadata, Mapping) and all(map(np.isscalar, metadata.values()))
     table = pd.DataFrame(metadata, index=range(n_scans) if shared else None)
     if len(table) != n_scans:
@@ -315,8 +320,7 @@ def _censor_masks(censor: Iterable[Any] | None, lengths: Array) -> tuple[Array, 
 
 def _censor_mask(entry: Any, length: int, scan: int) -> Array:
     mask = np.zeros(length, dtype=bool)
-    given = np.asarray([] if entry is None else entry)
-    if given.size == 0:
+    if entry is None or (given := np.asarray(entry)).size == 0:
         return mask
     if given.dtype == bool:
         if given.shape != (length,):

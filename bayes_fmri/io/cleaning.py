@@ -2,6 +2,7 @@
 
 import fnmatch
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import scipy.linalg
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io import bids
 from bayes_fmri.io.files import FileError, is_path, name_of, naming
+from bayes_fmri.io.plain_numbers import read_plain_numbers
 from bayes_fmri.io.tables import (
     find_column,
     is_number,
@@ -149,7 +151,7 @@ def read_outliers(run: Any, n_volumes: int) -> Array:
 def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
     if not is_path(source):
         table = read_table(source)
-    else:
+    elif (table := _fmriprep_table(Path(source))) is None:
         cells = split_cells(read_text(source))
         if all(map(is_number, cells.text[0])):
             table = pd.DataFrame(cells.text, index=cells.lines, dtype=object).rename(columns=str)
@@ -160,6 +162,17 @@ def _volume_table(source: Any, n_volumes: int, run: str) -> pd.DataFrame:
             f"these confounds have {len(table)} rows, but {run} has {n_volumes} volumes."
         )
     return table
+
+
+def _fmriprep_table(path: Path) -> pd.DataFrame | None:
+    """fMRIPrep writes hundreds of columns, which would take longer cell by cell than the image."""
+    plain = read_plain_numbers(path, lambda _: True) if path.name.endswith(bids.CONFOUNDS) else None
+    if plain is None or plain.header is None:
+        return None
+    columns = pd.Index(plain.header, object)
+    if columns.has_duplicates or not all(map(str.isidentifier, columns)):
+        return None
+    return pd.DataFrame(plain.values, plain.first_line + np.arange(len(plain.values)), columns)
 
 
 def _regressor_names(
@@ -263,7 +276,7 @@ def clean(series: Array, basis: Array, kept: Array, settings: Preprocessing) -> 
     level = series[np.argmax(kept)]
     residuals: Array = series - level
     coefficients = basis[rows].T @ residuals[rows]
-    residuals -= basis @ coefficients
+    residuals -= np.matmul(basis, coefficients, out=np.empty_like(residuals))
     if settings.standardize:
         variance = np.einsum("tf,tf->f", residuals[rows], residuals[rows]) / (kept.sum() - 1)
         residuals /= np.sqrt(np.where(variance > 0, variance, 1))

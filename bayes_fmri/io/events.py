@@ -43,15 +43,20 @@ def windows(events: pd.DataFrame, settings: Preprocessing) -> tuple[Array, Array
 
 
 def recorded(
-    events: pd.DataFrame, times: Array, tr: float, settings: Preprocessing, drop: bool
+    events: pd.DataFrame,
+    chosen: Array,
+    times: Array,
+    tr: float,
+    settings: Preprocessing,
+    drop: bool,
 ) -> Array:
-    """True for each event whose response mostly lies in the run. Unless ``drop``, all must."""
+    """The ``chosen`` events whose response mostly lies in the run. Unless ``drop``, all must."""
     start, stop = windows(events, settings)
     end = times[-1] + tr
     share = (np.minimum(stop, end) - np.maximum(start, min(times[0], 0))) / (stop - start)
-    inside: Array = (share >= 0.5 - _TOLERANCE) & (events["onset"].to_numpy() < end)
-    if not drop and not inside.all():
-        row = int(np.argmin(inside))
+    inside: Array = chosen & (share >= 0.5 - _TOLERANCE) & (events["onset"].to_numpy() < end)
+    if not drop and (inside != chosen).any():
+        row = int(np.argmax(inside != chosen))
         where = "before the start" if start[row] < 0 else "past the end"
         raise ValueError(
             f"the event on line {events.index[row]} (onset {events['onset'].iloc[row]:g} s, "
@@ -79,7 +84,7 @@ def trial_weights(
 ) -> Array:
     """(chosen events, volumes) weights whose product with a cleaned run gives the examples."""
     if settings.estimate == "window":
-        inside = in_window(events[chosen], times, settings) & kept
+        inside = in_window(events, times, settings)[chosen] & kept
         return np.asarray(inside / inside.sum(axis=1, keepdims=True))
     weights = np.zeros((chosen.sum(), len(times)))
     responses, basis = _responses(events, times, settings.hrf)[kept], basis[kept]

@@ -88,11 +88,19 @@ def _matching_paths(source: PathLike) -> list[Path]:
 
 
 def map_files(
-    function: Callable[[Item], Result], items: Sequence[Item], description: str, n_jobs: int | None
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    description: str,
+    n_jobs: int | None,
+    tiny: bool = False,
 ) -> Iterator[Result]:
-    """Yield ``function(item)`` in order, on threads or on the joblib backend in force."""
+    """Yield ``function(item)`` in order, on threads or on the joblib backend in force.
+
+    The work on ``tiny`` files is mostly Python's, which threads only slow down.
+    """
     if n_jobs is None:
-        n_jobs = max(joblib.effective_n_jobs(None), min(joblib.cpu_count(), _DEFAULT_READERS))
+        readers = 1 if tiny else min(joblib.cpu_count(), _DEFAULT_READERS)
+        n_jobs = max(joblib.effective_n_jobs(None), readers)
     if len(items) == 1:
         n_jobs = 1  # joblib polls its threads every 10 ms, which is longer than a small file takes.
     parallel = joblib.Parallel(n_jobs, prefer="threads", return_as="generator")

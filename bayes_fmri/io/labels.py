@@ -102,8 +102,8 @@ def describe_images(sources: list[Any], metadata: Any) -> pd.DataFrame:
 
 def count_within(levels: pd.DataFrame) -> pd.Series:
     """Number the rows from 1 within each combination of the index levels present."""
-    keys = [np.zeros(len(levels)), *(levels[name] for name in LEVELS if name in levels)]
-    return levels.groupby(keys, dropna=False).cumcount() + 1
+    keys = [name for name in LEVELS if name in levels] or np.zeros(len(levels))
+    return levels.groupby(keys, dropna=False, sort=False).cumcount() + 1
 
 
 def index_examples(

@@ -113,11 +113,10 @@ def plan_run(
     nuisance = replace(nuisance, censored=nuisance.censored | flagged)
     with naming(f"{name_of(events_source, 'The events')} (for {image.name})"):
         events = read_events(events_source)
-        events[LABEL] = selection.labels(events)
-        if events[LABEL].isna().all():
+        events[LABEL] = labels = selection.labels(events)
+        if labels.count() == 0:
             raise ValueError("every label is n/a. Choose another column with label=.")
-        chosen = selection.rows(events[LABEL])
-        chosen[chosen] = recorded(events[chosen], times, tr, settings, drop_unrecorded)
+        chosen = recorded(events, selection.rows(labels), times, tr, settings, drop_unrecorded)
         inside = in_window(events, times, settings)
         if settings.estimate == "window" and (empty := chosen & ~inside.any(axis=1)).any():
             raise ValueError(
@@ -133,8 +132,10 @@ def plan_run(
 def tabulate_runs(runs: list[Run], about: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The index levels and the event of every example. ``about`` has a row per run."""
     # Runs that have no number in their names are counted in the order given.
-    order = count_within(about.drop(columns="run", errors="ignore"))
-    about = about.assign(run=about["run"].fillna(order) if "run" in about else order)
+    if "run" not in about or about["run"].hasnans:
+        order = count_within(about.drop(columns="run", errors="ignore"))
+        about = about.assign(run=about["run"].fillna(order) if "run" in about else order)
     levels = about.loc[about.index.repeat([len(run) for run in runs])]
     trials = np.concatenate([np.flatnonzero(run.chosen) + 1 for run in runs])
-    return levels.assign(trial=trials), pd.concat([run.events[run.chosen] for run in runs])
+    events = pd.concat([run.events for run in runs])
+    return levels.assign(trial=trials), events[np.concatenate([run.chosen for run in runs])]

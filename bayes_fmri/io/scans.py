@@ -31,6 +31,7 @@ from bayes_fmri.io.space import Space, build_space
 from bayes_fmri.io.tables import find_column
 from bayes_fmri.io.timing import per_file, run_timing
 
+_TINY_BYTES = 50_000
 _MOTION_TABLES = ("motion.tsv",)  # XCP-D's name for a run's motion and displacement.
 
 
@@ -157,7 +158,8 @@ def read_scans(
         max_fd=max_fd,
         **options,
     )
-    series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs))
+    tiny = all(file.image is None and file.source.stat().st_size < _TINY_BYTES for file in files)
+    series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs, tiny))
     return line_up(series, metadata, all_regions([one.outline for one in series], regions))
 
 

@@ -1,21 +1,17 @@
 """One file of region time series: text, .npy or .mat."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import csv
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.files import decoding
+from bayes_fmri.io.plain_numbers import read_plain_numbers
 from bayes_fmri.io.results import unescape
 from bayes_fmri.io.tables import (
-    MISSING,
     is_comment,
     is_number,
     is_unnamed,
@@ -26,7 +22,6 @@ from bayes_fmri.io.tables import (
 
 ORIENTATIONS = ("time-by-regions", "regions-by-time")
 
-_HEAD_LINES = 6
 _TIME_NAMES = {"index", "row", "time", "date", "t", "tr", "volume", "vol", "frame", "timepoint"}
 _REGION_NAMES = {"region", "roi", "parcel", "label", "name"}
 
@@ -60,7 +55,7 @@ def oriented(values: Array, orientation: str | None) -> Array:
             "orientation='regions-by-time'."
         )
     values = values if values.dtype.kind == "f" else values.astype(np.float64)
-    return np.array(values if orientation == ORIENTATIONS[0] else values.T, order="C")
+    return np.ascontiguousarray(values if orientation == ORIENTATIONS[0] else values.T)
 
 
 def _read_matlab(path: Path, variable: str | None) -> Array:
@@ -99,35 +94,12 @@ class _Table(NamedTuple):
 
 
 def _parse_quickly(path: Path) -> _Table | None:
-    """Most files are plain numbers below their first lines, and Arrow reads those far faster."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            head = split_cells(unicodedata.normalize("NFC", "".join(islice(file, _HEAD_LINES))))
-        header = _names(head.text[0]) if _is_header(head.text) else None
-        content = path.read_bytes()
-        if head.separator == " ":
-            content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
-        names = list(map(str, range(head.text.shape[1])))
-        skipped = int(head.lines[0]) - (header is None)
-        table = csv.read_csv(
-            pa.BufferReader(content),
-            csv.ReadOptions(
-                use_threads=False, block_size=2**28, skip_rows=skipped, column_names=names
-            ),
-            csv.ParseOptions(delimiter=head.separator),
-            csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.float64()), null_values=list(MISSING)
-            ),
-        )
-    except ValueError:
+    if (plain := read_plain_numbers(path, _is_header)) is None:
         return None
-    if len(table) < 2:
-        return None
-    values = table.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
-    # A row or a column with nothing in it may be a gap in the data or only in the layout.
-    absent = np.isnan(values)
-    has_blank_column = header and ("" in header[1:] or (not header[0] and absent[:, 0].all()))
-    return None if has_blank_column or absent.all(axis=1).any() else _Table(values, header)
+    header = None if plain.header is None else _names(plain.header)
+    if header and ("" in header[1:] or (not header[0] and np.isnan(plain.values[:, 0]).all())):
+        return None  # A column without a name may be there only for the layout.
+    return _Table(plain.values, header)
 
 
 def _parse_by_cell(path: Path) -> _Table:

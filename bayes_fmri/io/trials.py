@@ -12,7 +12,10 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.io.files import map_files
 from bayes_fmri.io.plan import Plan, plan_trials
+from bayes_fmri.io.runs import Run
 from bayes_fmri.io.space import Space
+
+_TINY_VALUES = 150_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,17 +148,24 @@ def read_plan(plan: Plan, n_jobs: int | None) -> Trials:
         "bayes_fmri.io.fit_files, or --stream on the command line, fits a file at a time.",
     )
     values = np.empty(shape, np.float32)
-    for rows, X in zip(plan.rows, map_trials(plan, n_jobs), strict=True):
-        values[rows] = X.to_numpy()
+    for rows, examples in _read_parts(plan, n_jobs):
+        values[rows] = examples
     X = as_frame(values, plan.table.index, plan.space)
     return Trials(X, plan.labels, plan.table, plan.space)
 
 
 def map_trials(plan: Plan, n_jobs: int | None) -> Iterator[pd.DataFrame]:
     """Yield the examples of each part in turn."""
-    examples = map_files(methodcaller("read", plan.space), plan.parts, "Reading images", n_jobs)
-    for rows, values in zip(plan.rows, examples, strict=True):
+    for rows, values in _read_parts(plan, n_jobs):
         yield as_frame(values, plan.table.index[rows], plan.space)
+
+
+def _read_parts(plan: Plan, n_jobs: int | None) -> Iterator[tuple[slice, Array]]:
+    size = plan.space.grid.size
+    tiny = all(isinstance(p, Run) and len(p.times) * size < _TINY_VALUES for p in plan.parts)
+    read = methodcaller("read", plan.space)
+    examples = map_files(read, plan.parts, "Reading images", n_jobs, tiny)
+    return zip(plan.rows, examples, strict=True)
 
 
 def as_frame(values: Array, index: pd.Index, space: Space) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Support: counted scan by scan, or as one table of bits over all scans for the search."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -229,7 +230,7 @@ class GroupWords(NamedTuple):
     counter: SupportCounter
     within: GroupPairs
     wanted: Array
-    tiles: list[Tile]
+    tiles: Sequence[Tile]
 
     def read(self, scan: int, level: int) -> Array:
         """The (blocks, groups) bits of one scan at one threshold."""

@@ -136,7 +136,8 @@ def _column(scans: Scans, name: str) -> pd.Series:
 
 
 def _two_levels(scans: Scans, by: str, levels: Sequence[Hashable] | None) -> list[Hashable]:
-    present = sorted(_column(scans, by).dropna().unique().tolist())
+    labels = _column(scans, by).dropna().unique().tolist()
+    present = sorted(labels, key=lambda label: (isinstance(label, str), label))
     chosen = present if levels is None else list(levels)
     if len(chosen) != 2 or len(set(chosen) & set(present)) != 2:
         raise ValueError(f"levels must name two of the labels in {by!r}, which are {present[:10]}.")
@@ -221,7 +222,7 @@ class _Design(NamedTuple):
         """``values`` less their stratum's mean, and 0 where they are missing."""
         counts = self._by_stratum(~np.isnan(values)).clip(1)
         means = self._by_stratum(np.nan_to_num(values)) / counts
-        return np.nan_to_num(values - means[self.strata], copy=False)
+        return np.asarray(np.nan_to_num(values - means[self.strata], copy=False))
 
     def test(
         self, values: Array, n_permutations: int, rng: np.random.Generator

@@ -196,7 +196,7 @@ def _interval_table(
     if finder.windowed.columns is not None:
         regions = [regions[column] for column in finder.windowed.columns]
     columns = _summary_columns(finder) if summary else _interval_columns(finder)
-    names = pd.Index(regions, tupleize_cols=False).array
+    names = pd.Index(regions, tupleize_cols=False).values
     for side in ("region_a", "region_b"):
         columns[side] = names.take(columns[side])
     return pd.DataFrame(columns, copy=False)

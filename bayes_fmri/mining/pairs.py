@@ -1,6 +1,7 @@
 """Numbering pairs and groups of regions, and cutting all pairs into tiles of work."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ def count_pairs(n_regions: int) -> int:
 
 
 def _row_starts(n_regions: int) -> Array:
-    return np.concatenate([[0], np.cumsum(np.arange(n_regions - 1, 0, -1))])
+    rows = np.arange(n_regions)
+    return rows * (2 * n_regions - 1 - rows) // 2
 
 
 def pair_numbers(first: Array, second: Array, n_regions: int) -> Array:
@@ -50,7 +52,8 @@ def pair_columns(pairs: Array, n_regions: int) -> tuple[Array, Array]:
     return first, pairs - starts[first] + first + 1
 
 
-def tiles(n_regions: int, n_windows: int, at_least: int = 1) -> list[Tile]:
+@lru_cache(maxsize=64)
+def tiles(n_regions: int, n_windows: int, at_least: int = 1) -> Sequence[Tile]:
     """Tiles of about equal work, ``at_least`` of them if there is work enough."""
     starts = _row_starts(n_regions)
     work = int(starts[-1]) * n_windows

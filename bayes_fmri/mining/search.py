@@ -193,6 +193,8 @@ class _Worker:
         self.search, self.depth = search, -1
         problem = search.problem
         self.stack = search_kernel.new_stack(len(problem.columns), problem.bits.shape[1], total)
+        # NumPy sorts keys of 16 bits or fewer by radix, several times faster.
+        self.member_type = np.min_scalar_type(-int(problem.columns.max(initial=0)) - 1)
 
     def work(self, seconds: float = _ROUND_SECONDS) -> bool:
         """Search for one round, and return whether there may be more to do."""
@@ -209,14 +211,10 @@ class _Worker:
                 search.problem, self.stack, self.depth, search.bounds, members, units
             )
             if count:
-                search.add(Found(members[:count].astype(self._member_type()), units[:count].copy()))
+                search.add(Found(members[:count].astype(self.member_type), units[:count].copy()))
             if cramped:
                 self.stack = search_kernel.grown(self.stack, self.depth)
         return True
-
-    def _member_type(self) -> np.dtype[np.signedinteger]:
-        # NumPy sorts keys of 16 bits or fewer by radix, several times faster.
-        return np.min_scalar_type(-int(self.search.problem.columns.max()) - 1)
 
 
 def _ranked(parts: list[Found]) -> Found:

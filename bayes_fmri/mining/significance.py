@@ -49,7 +49,7 @@ class Null:
         cls, null: str | bool, draws: int, random_state: Seed, rule: SupportRule, progress: bool
     ) -> "Null":
         """Check the arguments of a test."""
-        name = NULLS[0] if null is True else str(null)
+        name = NULLS[0] if isinstance(null, bool | np.bool_) else str(null)
         check_choice("null", name, NULLS)
         check_count("n_surrogates", draws, 2)
         if name == "shuffled_windows" and (rule.measure == "time" or np.size(rule.threshold) > 1):

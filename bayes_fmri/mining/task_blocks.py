@@ -76,4 +76,9 @@ def _volume_labels(events: pd.DataFrame, times: Array, scan: int) -> Array:
         if (labels[during & taken] != kind).any():
             raise ValueError(f"Events of different types overlap at {onset:g} s in scan {scan}.")
         labels[during], taken[during] = kind, True
+    if len(events) and not taken.any():
+        raise ValueError(
+            f"No event of scan {scan} covers any of its {len(times)} volumes, so all would count "
+            "as rest. Blocks need a positive duration, and times in seconds."
+        )
     return labels

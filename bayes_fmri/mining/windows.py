@@ -1,7 +1,7 @@
 """Where the windows of each scan lie, and which of them count."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -73,9 +73,10 @@ class WindowedScans:
     def values(self, scan: int) -> Array:
         """A scan in the one array type for which the kernels are compiled."""
         values = self.scans[scan] if self.columns is None else self.scans[scan][:, self.columns]
-        return np.require(values, np.float64, ["C", "W", "A", "E"])
+        values = np.ascontiguousarray(values, np.float64)
+        return values if values.flags.behaved else values.copy()
 
-    def tiles(self, n_tasks: int) -> list[Tile]:
+    def tiles(self, n_tasks: int) -> Sequence[Tile]:
         """Tiles of pairs, so that with ``n_tasks`` tasks for each no thread stands idle."""
         # Remembered work is found by its tile, so then the tiles depend on the regions alone.
         if self.remember:
@@ -100,7 +101,7 @@ class WindowedScans:
     def keeping(self, bytes_per_pair: float) -> "WindowedScans":
         """The same, remembering only if work of this size for every scan is small enough."""
         size = bytes_per_pair * count_pairs(self.n_regions) * len(self.scans)
-        return replace(self, remember=self.remember and size <= _REMEMBERED_BYTES)
+        return replace(self, remember=False) if self.remember and size > _REMEMBERED_BYTES else self
 
     def once(
         self, scan: int, kind: Hashable, settings: Hashable, compute: Callable[[], Result]

@@ -211,6 +211,15 @@ def test_retest_keeps_apart_the_people_of_sites_that_number_them_alike():
     assert retest_correlation(first, second[::-1])[0] == pytest.approx(first[0].corr(second[0]))
 
 
+def test_blocks_with_numbered_conditions_and_with_no_volumes():
+    scans = simulate_scans(4, 200, random_state=0).scans
+    events = pd.DataFrame({"onset": [100], "duration": 150, "trial_type": 1})
+    assert "mean_1" in compare_support(split_blocks(scans, events), "trial_type", n_permutations=9)
+    for wrong in events.assign(duration=0), events.assign(onset=100_000):
+        with pytest.raises(ValueError, match="all would count as rest"):
+            split_blocks(scans, wrong)
+
+
 def test_task_blocks_are_compared_within_person():
     series = np.random.default_rng(0).standard_normal((12, 160, 4))
     series[:, 40:120, 1] += 3 * series[:, 40:120, 0]
