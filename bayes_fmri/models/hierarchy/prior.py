@@ -152,6 +152,11 @@ class Prior:
         is_common = self.flat_power or not self.used_df.any()
         return float(self.fixed_precision.min(initial=np.inf)) if is_common else _SHARED_PRECISION
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it keeps every feature's log ratios near normal about their mode."""
+        return bool((self.spread < 1.1).all())
+
     def search(self, n_cells: int) -> Search:
         """The search for each feature's modal ratios."""
         # A large fit settles for about a tenth of a posterior SD, which saves a pass or two.

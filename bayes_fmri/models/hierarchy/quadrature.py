@@ -60,9 +60,8 @@ class Quadrature:
         lost = prior.flat_power * size * prior.varying
         self.equations = system.equations._replace(noise_df=system.equations.noise_df - lost)
         self.search = Search(prior.location, prior.spread**-2, prior.flat_power / 2, 1e-2, 100)
-        rounds = [max(64, 16 << min(size, 5))] * (2 if prior.flat_power or size > 2 else 1) + [
-            n_nodes
-        ]
+        n_trials = 0 if prior.is_narrow else 2 if prior.flat_power or size > 2 else 1
+        rounds = [max(64, 16 << min(size, 5))] * n_trials + [n_nodes]
         self.rounds = [_standard_nodes(size, count) for count in rounds]
 
     def nodes(self, features: slice, contrast: Array) -> Nodes:
@@ -110,6 +109,7 @@ def integrate_contrast(
     """The posterior of a contrast of the fixed effects: per feature, a mixture of Student-ts."""
     prior, n_conditions = system.prior, system.design.n_conditions
     n_nodes = 1024 if prior.flat_power else 64 << min(len(prior.location), 4)
+    n_nodes = max(n_nodes // 4, 64) if prior.is_narrow else n_nodes
     quadrature = Quadrature(system, n_nodes)
     contrast = weights * np.concatenate([np.ones(n_conditions), system.basis.scale])
     baseline = prior.centre * weights[:n_conditions].sum()

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.design import type_codes
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -25,6 +26,8 @@ _LOG_ODDS = np.arange(-3.0, 5.0)
 _PRIOR_SD = 1.25
 # Where folds are a small cost, there are twice as many.
 _SMALL_SIZE, _SMALL_RANK = 1_000_000, 256
+# BLAS threads do little for eigendecompositions of these sizes, so folds run side by side.
+_THREADED_RANKS, _THREADED_SIZE = range(150, 2000), 2**23
 
 
 class Tuning(NamedTuple):
@@ -89,13 +92,21 @@ def tune(
         refits = refit_products(source, batch, examples, left_out, plain)
     else:
         refits = refit_features(source, batch, examples, left_out, plain)
-    folds = []
-    for rows, (scored, counts) in zip(left_out, plans, strict=True):
+
+    def score(task: tuple[Refit, Array, tuple[Array, Array]]) -> _Fold:
+        refit, rows, (scored, counts) = task
         kept = np.setdiff1d(np.arange(len(batch.values)), rows)
-        scores = _score(next(refits), kept, scored, earlier, candidates, source.n_jobs)
+        scores = _score(refit, kept, scored, earlier, candidates, source.n_jobs)
         is_new = ~_is_known(levels, counts.any(axis=1))[examples.domains[scored]]
         log_priors = np.tile(np.log(counts.sum(axis=0) / counts.sum()), (len(scored), 1))
-        folds.append(_Fold(*scores, is_new, log_priors, examples.classes[scored], scored))
+        return _Fold(*scores, is_new, log_priors, examples.classes[scored], scored)
+
+    tasks = zip(refits, left_out, plans, strict=True)
+    if min(shape) in _THREADED_RANKS and shape[0] * shape[1] <= _THREADED_SIZE:
+        with one_blas_thread():
+            folds = map_threads(score, tasks, source.n_jobs)
+    else:
+        folds = list(map(score, tasks))
     return _choose(folds, candidates, penalties)
 
 
