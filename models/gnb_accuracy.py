@@ -1,7 +1,5 @@
 """The hierarchical naive Bayes decoders, their baselines and a linear peer on real data."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
@@ -12,6 +10,7 @@ from bayes_fmri import cross_validate, learning_curve
 from bayes_fmri.models import HierarchicalGNB
 from benchmarks.datasets import load_arrays
 from benchmarks.harness import report
+from benchmarks.peers import logistic_strength
 
 RIVALS = {
     **{
@@ -22,7 +21,9 @@ RIVALS = {
     "individual": "individual",
     "pooled": "pooled",
 }
-LOGISTIC = {"logistic": make_pipeline(StandardScaler(), LogisticRegression(C=0.01))}
+LOGISTIC = {
+    "logistic": make_pipeline(StandardScaler(), LogisticRegression(**logistic_strength(0.01)))
+}
 
 
 def with_errors(table, name):
@@ -68,7 +69,5 @@ def mdtb_cerebellum():
 
 
 if __name__ == "__main__":
-    # scikit-learn 1.10 renames C, and the older versions supported here lack the new name.
-    warnings.filterwarnings("ignore", "'C' was deprecated")
     pain_trials().plot(["accuracy", "log_loss"]).savefig("docs/figures/gnb_pain.png", dpi=90)
     mdtb_cerebellum()

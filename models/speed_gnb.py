@@ -1,22 +1,16 @@
 """HierarchicalGNB against scikit-learn's GaussianNB: time and memory, usual and odd shapes."""
 
-import subprocess
-import sys
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
 from bayes_fmri.models import HierarchicalGNB
 from benchmarks.harness import peak_megabytes, report, seconds
-
-FIRST_FIT = """
-import numpy as np
-from bayes_fmri.models import HierarchicalGNB
-X = np.random.default_rng(0).normal(size=(120, 300))
-HierarchicalGNB().fit(X, np.arange(120) % 2, domains=np.arange(120) // 20)
-"""
 
 
 def make_study(n_subjects, n_trials, n_features, n_classes=2):
@@ -31,50 +25,61 @@ def make_study(n_subjects, n_trials, n_features, n_classes=2):
     return X, y, subject
 
 
-def race(name, X, y, domains, wrap=lambda model: model, **settings):
+def per_subject(X, y, subject):
+    """What users fit now to give each subject a model. Rows are in order of subject."""
+    bounds = [0, *np.flatnonzero(np.diff(subject)) + 1, len(y)]
+    return [GaussianNB().fit(X[a:b], y[a:b]) for a, b in pairwise(bounds)]
+
+
+def race(name, X, y, subject, table=None, wrap=lambda model: model, **settings):
     ours, peer = wrap(HierarchicalGNB(**settings)), wrap(GaussianNB())
-    given = {} if domains is None else {"domains": domains}
-    fit = seconds(lambda: ours.fit(X, y, **given), repeats=2)
-    predict = seconds(lambda: ours.predict_proba(X, **given), repeats=2)
-    peer_fit = seconds(lambda: peer.fit(X, y), repeats=2, warm=False)
-    peer_predict = seconds(lambda: peer.predict_proba(X), repeats=1, warm=False)
+    given = {} if isinstance(X, pd.DataFrame) else {"domains": subject if table is None else table}
+    repeats = 2 if np.size(X) > 1e6 else 50
+    fit = seconds(lambda: ours.fit(X, y, **given), repeats)
+    predict = seconds(lambda: ours.predict_proba(X, **given), repeats)
+    peer_fit = seconds(lambda: peer.fit(X, y), repeats, warm=False)
+    peer_predict = seconds(lambda: peer.predict_proba(X), repeats // 2, warm=False)
+    separate = seconds(lambda: per_subject(np.asarray(X), y, subject), repeats, warm=False)
     extra = peak_megabytes(lambda: wrap(HierarchicalGNB(**settings)).fit(X, y, **given))
     return {
         "input": name,
         "fit, s": fit,
-        "times faster": peer_fit / fit,
+        "x per subject": separate / fit,
+        "x pooled": peer_fit / fit,
         "predict_proba, s": predict,
-        "times faster ": peer_predict / predict,
+        "x pooled ": peer_predict / predict,
         "extra memory / input": extra * 1e6 / np.asarray(X).nbytes,
     }
 
 
-def large_inputs():
-    yield race("20 subjects x 100 trials x 100,000", *make_study(20, 100, 100_000))
+def shapes():
+    yield race("6 subjects x 20 trials x 300 features", *make_study(6, 20, 300))
     X, y, subject = make_study(20, 100, 10_000)
     yield race("20 x 100 x 10,000", X, y, subject)
     yield race("the same, Fortran order", np.asfortranarray(X), y, subject)
     table = pd.DataFrame(X, index=pd.Index(subject, name="subject"))
-    yield race("the same, DataFrame in a Pipeline", table, y, None, make_pipeline)
+    yield race("the same, DataFrame in a Pipeline", table, y, subject, wrap=make_pipeline)
+    yield race("20 x 100 x 100,000", *make_study(20, 100, 100_000))
     yield race("10 x 300 x 10,000, 30 classes", *make_study(10, 300, 10_000, 30))
     for n_subjects in (100, 1000):
         X, y, subject = make_study(n_subjects, 8, 2000)
         domains = pd.DataFrame({"study": subject % 20, "subject": subject})
-        name = f"{n_subjects:,} subjects in 20 studies x 8 x 2,000"
-        yield race(name, X, y, domains, effects="study/subject")
+        name = f"{n_subjects:,} x 8 x 2,000, in 20 studies"
+        yield race(name, X, y, subject, domains, effects="study/subject")
 
 
-def small_input():
-    X, y, subject = make_study(6, 20, 300)
-    ours = seconds(lambda: HierarchicalGNB().fit(X, y, domains=subject), repeats=100)
-    masks = [subject == label for label in range(6)]
-    peer = seconds(lambda: [GaussianNB().fit(X[rows], y[rows]) for rows in masks], repeats=100)
-    cold = seconds(lambda: subprocess.run([sys.executable, "-c", FIRST_FIT], check=True))
-    return [
-        {"fit, ms": 1e3 * ours, "GaussianNB per subject, ms": 1e3 * peer, "import and fit, s": cold}
-    ]
+def cross_validation():
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    for shape in [(6, 20, 300), (20, 100, 10_000), (20, 100, 50_000), (200, 10, 2000)]:
+        X, y, subject = make_study(*shape)
+        X = pd.DataFrame(X, index=pd.Index(subject, name="subject"))
+        ours, peer = (
+            seconds(partial(cross_val_score, model, X, y, cv=folds), 1, warm=shape[2] < 1000)
+            for model in (HierarchicalGNB(), GaussianNB())
+        )
+        yield {"input": "{} x {} x {:,}".format(*shape), "s": ours, "x pooled": peer / ours}
 
 
 if __name__ == "__main__":
-    report("6 subjects x 20 trials x 300 features", small_input())
-    report("Against one pooled GaussianNB (float32)", list(large_inputs()))
+    report("Fit and predict (float32)", list(shapes()))
+    report("cross_val_score, 5 folds", list(cross_validation()))

@@ -18,6 +18,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+from benchmarks.peers import logistic_strength
+
 # Inverse penalties, for rows scaled to a mean squared length of one.
 STRENGTHS = np.logspace(-2, 4, 9)
 
@@ -38,7 +40,7 @@ def row_space(train, test, standardise):
 def logistic_path(train, y, test, strengths, weight=None):
     model = LogisticRegression(max_iter=1000, tol=3e-6, warm_start=True)
     for strength in strengths:
-        model.set_params(C=strength).fit(train, y, sample_weight=weight)
+        model.set_params(**logistic_strength(strength)).fit(train, y, sample_weight=weight)
         yield _per_class(model.decision_function(test))
 
 
@@ -104,7 +106,6 @@ def peer_scores(train, y, test, groups, is_target, metric):
     }
     scores = {}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        warnings.filterwarnings("ignore", "'C' was deprecated")  # scikit-learn 1.9 has only C
         for name, (path, criterion) in peers.items():
             (fit, held), strength = _tune(path, views, codes, folds, criterion)
             (scores[name],) = path(fit, codes, held, [strength])
