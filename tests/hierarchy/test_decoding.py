@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 from sklearn.metrics import log_loss
 
-from bayes_fmri.models import HierarchicalGNB, HierarchicalNormal
+from bayes_fmri.models import DomainMixture, HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
 from tests.hierarchy import naive
 
 
@@ -97,3 +97,22 @@ def test_notebook_summary_keeps_labels_as_text():
     X, y, subject = naive.simulate(0)
     page = HierarchicalGNB().fit(X, np.array(["<b>", "i"])[y], subject)._repr_html_()
     assert "&lt;b&gt;" in page and "<b>" not in page and "subject levels" in page
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [HierarchicalGNB, HierarchicalLDA, DomainMixture])
+def test_the_smallest_inputs_fit_quietly_or_are_refused(kind):
+    X, y, subject = naive.simulate(0, n_subjects=10, n_trials=2, n_features=1)
+    assert np.isfinite(kind().fit(X[:2], y[:2]).predict_proba(X)).all()
+    X[subject == 0] = np.nan
+    assert np.isfinite(kind().fit(X, y, subject).predict_proba(X, subject)).all()
+    with pytest.raises(ValueError, match="Every value is missing"):
+        kind().fit(X[:2], y[:2])
+
+
+def test_calibration_examples_may_have_a_gap_in_every_feature():
+    X, y, subject = naive.simulate(0, n_features=4)
+    X[np.arange(len(y)), np.arange(len(y)) // 2 % 4] = np.nan
+    whole, model = HierarchicalGNB().fit(X, y, subject), HierarchicalGNB()
+    model.fit_statistics(model.summarize(X, y, subject), [(X, y, subject)])
+    assert_allclose(model.predict_proba(X, subject), whole.predict_proba(X, subject))

@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.cluster.hierarchy import cut_tree, linkage
 
 from bayes_fmri.models import DomainMixture
 from bayes_fmri.models.mixture.channels import lay_out
+from bayes_fmri.models.mixture.moves import best_cut, log_posteriors
 from bayes_fmri.models.mixture.partitions import Partitions
 from bayes_fmri.plotting import plot_coclustering
 from models.mixture_planted_data import plant
@@ -141,3 +143,14 @@ def test_the_plot_puts_clusters_side_by_side_and_keeps_names_as_text():
     assert set(shown[:3]) == set(names[:3])
     blocks = np.equal.outer(data.labels, data.labels)
     np.testing.assert_allclose(figure.axes[0].images[0].get_array(), blocks, atol=0.1)
+
+
+def test_the_best_cut_of_a_tree_is_the_best_of_scipys_cuts():
+    model = fit(plant((6, 4, 3), 30, pattern=0.5, seed=2))
+    target, trees = lay_out(model.means_fit_.channels, 13, 1.0, 20)
+    tree = linkage(np.sqrt(1 - trees[-1][0][np.triu_indices(13, 1)]), "ward")
+    cuts = np.ascontiguousarray(cut_tree(tree, range(2, 9)).T)
+    heights = log_posteriors(target, cuts)
+    height, labels = best_cut(target, tree, 8)
+    assert height == pytest.approx(heights.max())
+    np.testing.assert_array_equal(labels, cuts[heights.argmax()])

@@ -153,6 +153,7 @@ class Folds:
         for fold in self.plans:
             left, truth = counts * ~fold.new_domains[:, None], classes[fold.scored]
             np.subtract.at(left, (domains[fold.rows], classes[fold.rows]), 1)
+            left = np.maximum(left, 0)  # A row of NaN was never counted.
             # A class with no example left cannot be judged.
             parts.append((truth, left.sum(axis=1)[domains[fold.scored]], left.any(axis=0)[truth]))
         truth, own_examples, fair = map(np.concatenate, zip(*parts, strict=True))

@@ -248,8 +248,8 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
 
     def _read_summarized(self, X: Any, y: Any, domains: Any = None) -> Batch:
         batch = self._read_labelled(X, y, domains, reset=False)
-        counts = self.statistics_.cell_counts.ravel()
-        if (np.bincount(self._place(batch).cells, minlength=len(counts)) > counts).any():
+        counts, present = self.statistics_.flat()[0][:, 0], ~np.isnan(batch.values[:, 0])
+        if (np.bincount(self._place(batch).cells, present, len(counts)) > counts).any():
             raise ValueError("The calibration examples must be among the summarised ones.")
         return batch
 

@@ -72,6 +72,8 @@ class HierarchicalModel(FittedHierarchy):
 
     def _summarize(self, batch: Batch) -> CellStatistics:
         statistics = CellStatistics.from_batch(batch, n_jobs=self.n_jobs)
+        if not statistics.counts.any():
+            raise ValueError("Every value is missing (NaN), so there is nothing to fit.")
         names = getattr(self, "feature_names_in_", None)
         origins = check_origins(read_origins(batch.domains) if self.effects is None else [])
         statistics = replace(statistics, feature_names=names, space=self.space_, origins=origins)

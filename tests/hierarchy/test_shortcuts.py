@@ -1,0 +1,61 @@
+"""Each shortcut of the solver against the long way round."""
+
+import numpy as np
+import pytest
+
+from bayes_fmri.models import HierarchicalGNB
+from bayes_fmri.models.hierarchy.elimination import assemble
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.modes import climb
+from tests.hierarchy import naive
+
+EFFECTS = {"nested": "study/subject", "crossed": "study + subject"}
+
+
+@pytest.mark.parametrize("missing", [False, True])
+@pytest.mark.parametrize("design", EFFECTS)
+def test_one_factorisation_for_all_features_gives_the_dense_conditional(design, missing):
+    X, y, table = naive.make_rows(0, design, n_classes=3, missing=missing)
+    model = HierarchicalGNB(effects=EFFECTS[design], prior="flat")
+    fit = model.fit(X, y, table[["study", "subject"]]).means_fit_
+    taus = dict(zip(fit.effect_names, (0.3, 0.5, 0.9, 0.4), strict=True))
+    shared = MarginalFit.at_ratios(fit.system, 2 * np.log([*taus.values()])).predictive([])
+    domains = [
+        fit.statistics.domains.index(row)
+        for row in table[["study", "subject"]].itertuples(index=False)
+    ]
+    same, rows = naive.indicators(table, y, taus), np.arange(len(y))
+    for feature, x in enumerate(X.T):
+        _, mean, variance = naive.conditional(x, np.eye(3)[y], same, taus, np.ones(len(y)), rows)
+        np.testing.assert_allclose(shared.mean[domains, y, feature], mean, rtol=1e-9)
+        np.testing.assert_allclose(shared.spread[domains, y, feature], 1 + variance, rtol=1e-9)
+
+
+def test_a_wholly_new_domain_equals_a_row_of_empty_cells():
+    X, y, table = naive.make_rows(1, missing=True)
+    fit = HierarchicalGNB(effects="study/subject", covariates="age").fit(X, y, table).means_fit_
+    new = [(7, 70)]
+    solved = MarginalFit.at_ratios(fit.system.with_empty(new), fit.solution.log_ratios)
+    for ours, theirs in zip(fit.predictive(new), solved.predictive([]), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9)
+
+
+def test_a_large_fit_stops_near_the_mode():
+    fit = HierarchicalGNB().fit(*naive.simulate(0, 50, 8, 6000)).means_fit_
+    system, prior = fit.system, fit.system.prior
+    normal = assemble(system.pattern, system.equations, 0, 500)
+    search = prior.search(1)._replace(tolerance=1e-12)
+    mode, covariance, _ = climb(system.pattern, normal, search, prior.fixed_precision[:500], 1e-8)
+    gaps = np.abs(fit.solution.log_ratios[:, :500] - mode).T / np.sqrt(covariance.diagonal(0, 1, 2))
+    assert np.median(gaps) < 0.05
+    assert gaps.max() < 0.5
+
+
+def test_few_nodes_are_enough_under_a_narrow_prior():
+    model = HierarchicalGNB().fit(*naive.simulate(0, n_features=300))
+    assert model.means_fit_.system.prior.is_narrow
+    mu = model.sample(features=range(4), draws=50_000, random_state=0).posterior["mu"]
+    drawn = (mu.sel(condition=1) - mu.sel(condition=0)).values.reshape(-1, 4)
+    effect = model.contrast("1 - 0").isel(feature=slice(4))
+    np.testing.assert_allclose(effect["sd"], drawn.std(axis=0), rtol=0.01)
+    np.testing.assert_allclose(effect["probability"], (drawn > 0).mean(axis=0), atol=0.005)
