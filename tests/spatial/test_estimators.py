@@ -10,7 +10,7 @@ from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNorm
 from bayes_fmri.models.spatial.solver import Cells, Term
 from bayes_fmri.plotting import plot_posterior_map
 from benchmarks.spatial import Brain, trials
-from models import spatial_cerebellum, spatial_simulations
+from models import spatial_cerebellum, spatial_simulations, spatial_unrepeated
 from tests.spatial import naive
 
 SMALL, LARGE = Brain.ball(5), Brain.ball(16)
@@ -224,6 +224,11 @@ def test_cerebellar_maps_predict_the_other_half_better(real_data):
     )
     peers = [plain, *(brain.smooth(maps[0], width) for width in (4, 8, 12))]
     assert np.mean((spatial - maps[1]) ** 2) < min(np.mean((peer - maps[1]) ** 2) for peer in peers)
+
+
+def test_single_trials_of_parcel_means_are_mostly_taken_for_noise(real_data):
+    errors = spatial_unrepeated.pain(0)
+    assert errors["GMRF"] < 1.1 * errors["non-spatial"]
 
 
 def test_maps_become_draws_images_and_a_figure():

@@ -72,15 +72,23 @@ def fit_noise(
     steepest = (bound / smallest_kappa(structure)) ** order / comb(order[-1], order)
     pull = np.where(order, 0.25, 0.01)
 
+    def variances(logs: Array) -> Array:
+        return np.asarray(np.exp(-logs[0]) / (1 + np.exp(logs[1:]) @ ramps[1:]))
+
     def misfit(logs: Array) -> Array:
-        variance = np.exp(-logs[0]) / (1 + np.exp(logs[1:]) @ ramps[1:])
-        matched = np.maximum(windows @ variance, 1e-300) / target
+        matched = np.maximum(windows @ variances(logs), 1e-300) / target
         return np.append(np.log(matched) / error, pull * (logs + 4))
+
+    def slopes(logs: Array) -> Array:
+        variance = variances(logs)
+        falls = np.vstack([variance, np.exp(logs[0] + logs[1:, None]) * ramps[1:] * variance**2])
+        matched = np.maximum(windows @ variance, 1e-300)
+        return np.vstack([-(windows @ falls.T) / (matched * error)[:, None], np.diag(pull)])
 
     rise = np.diff(1 / np.interp(order, order[seen], target), prepend=0)
     upper = np.append(30, np.log(np.minimum(steepest[1:], 1e8)))
     start = np.minimum(np.log(np.maximum(rise, 0.02)), upper - 0.1)
-    logs = least_squares(misfit, start, bounds=(-30, upper), ftol=1e-10, max_nfev=200).x
+    logs = least_squares(misfit, start, slopes, bounds=(-30, upper), ftol=1e-10, max_nfev=200).x
     peak = float(top * np.exp(-logs[0]))
     # Each map has one level, so its variance leans on the peak when maps are few.
     level = max(peak, (freedom * level + 2 * peak) / (freedom + 2))
@@ -97,9 +105,9 @@ def noise_share(power: Array, level: float, total: float, known_noise: bool) -> 
     """The part of the domains' own variation that counts as noise, where nothing is repeated.
 
     The data cannot settle this, so it is an assumption. The flat floor of the spectrum is noise.
-    If that floor is half of ``total`` or more, the noise is taken to be white and all smooth
-    variation to be real; as the floor falls to a tenth, as in smoothed images, the real share falls
-    to a quarter. A flat spectrum offers no clue, and keeps the non-spatial model's noise of one.
+    If that floor is 70% of ``total`` or more, the smooth variation is taken to be real, which can
+    cost little. As the floor falls to 40%, as in smoothed images and parcel means, the real share
+    falls to a quarter. A flat spectrum offers no clue, and keeps the non-spatial noise of one.
     """
     seen = power[np.isfinite(power)]
     floor = min(float(seen[len(seen) // 2 :].mean()), total) if len(seen) else total
@@ -107,6 +115,6 @@ def noise_share(power: Array, level: float, total: float, known_noise: bool) -> 
     if known_noise:
         real = np.clip((total - 1) / max(total - floor, 1e-12), 0, 1)
     else:
-        real = np.interp(flatness, [0.1, 0.5], [_RELIABLE_SHARE, 1])
+        real = np.interp(flatness, [0.4, 0.7], [_RELIABLE_SHARE, 1])
     white = np.interp(flatness, [0.9, 0.97], [floor, min(floor, 1.0)])
     return white + (1 - real) * np.maximum(power - floor, 0), white + (1 - real) * (level - floor)
