@@ -77,7 +77,7 @@ class Examples:
         n_rows, sizes = len(self.y), np.bincount(self.subjects)
         if self.classes is None:
             centred = self.targets - self.targets.mean()
-            total = centred @ centred
+            total = np.sum(centred**2)
             within = total - np.sum(np.bincount(self.subjects, centred) ** 2 / sizes)
         else:  # The same sums of squares, of each class's indicator.
             total = n_rows - np.sum(np.bincount(self.targets) ** 2) / n_rows

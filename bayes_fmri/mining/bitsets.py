@@ -4,7 +4,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
-from bayes_fmri.mining.lanes import count_bits, lowest_bit
+from bayes_fmri._runtime.lanes import count_bits, lowest_bit
 from bayes_fmri.mining.window_pass import BLOCK
 
 

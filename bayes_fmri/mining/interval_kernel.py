@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
-from bayes_fmri.mining.lanes import (
+from bayes_fmri._runtime.lanes import (
     FEW_LANES,
     highest_bit,
     lanes_above,

@@ -1,7 +1,7 @@
 """Hierarchical Gaussian naive Bayes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import FittedSystem
 from bayes_fmri.models.hierarchy.tempering import Tempering
 from bayes_fmri.models.hierarchy.units import domain_noise
+
+if TYPE_CHECKING:
+    from bayes_fmri.models.spatial.fit import SpatialFit
 
 
 class HierarchicalGNB(HierarchicalClassifier):
@@ -107,12 +110,11 @@ class HierarchicalGNB(HierarchicalClassifier):
         return self._score_folds(folds)
 
     def _score_folds(self, folds: Folds) -> LeftOut:
-        fit = self.means_fit_
-        if isinstance(fit, MarginalFit):
-            return folds.left_out(fit.score_folds(folds, self.n_jobs))
-        reduced = (folds.reduce(folds.system, slice(None), fold) for fold in folds.plans)
-        scores = [self.spatial_.scores_without(s.statistics, e[:3]) for s, e in reduced]
-        return folds.left_out(np.array([np.concatenate(scores)] * 2))
+        return folds.left_out(self._scorer.score_folds(folds, self.n_jobs))
+
+    @property
+    def _scorer(self) -> "MarginalFit | SpatialFit":
+        return cast("MarginalFit | SpatialFit", self.means_fit_)
 
     def _calibrate(self, parts: list[LeftOut]) -> None:
         if not parts:
@@ -144,12 +146,7 @@ class HierarchicalGNB(HierarchicalClassifier):
         if self.tempering_ is None:
             scores = normal_scores(distances(examples, predictive, None, self.n_jobs))
         else:
-            if isinstance(self.means_fit_, MarginalFit):
-                scores = self.means_fit_.class_scores(examples, predictive, new, self.n_jobs)
-            else:
-                scores = np.array(
-                    [self.spatial_.class_scores(examples[:3], predictive, new, units)] * 2
-                )
+            scores = self._scorer.class_scores(examples, predictive, new, self.n_jobs)
             scores = self.tempering_.apply(scores, own_examples[domains])
         if self.method != "individual":
             return np.asarray(scores + self._log_priors())

@@ -5,7 +5,9 @@ With the matrix scaled so that its spectrum lies in [-1, 1], ``T_0 x = x``, ``T_
 and the degree that reaches a tolerance is known before the first product.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +16,14 @@ from scipy.linalg import get_blas_funcs
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads
+from bayes_fmri._runtime.lanes import LINE_BYTES, load_line, splat_line, store
 
 MAX_DEGREE = 4096
-# A voxel and its six neighbours. Rows are padded to a multiple, so the inner loop is unrolled.
-_STENCIL = 7
-# Maps advance in blocks whose rows fill whole vector registers and cache lines.
-_ROW_BYTES = 128
+_DOUBLES = LINE_BYTES // 8
 
 
 class Recurrence(NamedTuple):
-    """``2 A`` in compressed rows, each padded with zeros to a multiple of seven entries."""
+    """``2 A`` in compressed rows. It multiplies blocks of maps whose rows fill one cache line."""
 
     starts: Array
     columns: Array
@@ -32,16 +32,10 @@ class Recurrence(NamedTuple):
     @classmethod
     def of(cls, matrix: Any, bound: float) -> "Recurrence":
         """Prepare a sparse matrix whose eigenvalues lie in ``[0, bound]``."""
-        size = matrix.shape[0]
-        doubled = sparse.csr_array(matrix * (4 / bound) - 2 * sparse.eye_array(size))
-        lengths = np.diff(doubled.indptr)
-        padded = np.maximum(-(-lengths // _STENCIL), 1) * _STENCIL
-        starts = np.concatenate([[0], np.cumsum(padded)])
-        columns = np.arange(size, dtype=np.uint32).repeat(padded)
-        weights = np.zeros(len(columns))
-        places = np.arange(doubled.nnz) + (starts - doubled.indptr)[:-1].repeat(lengths)
-        columns[places], weights[places] = doubled.indices, doubled.data
-        return cls(starts, columns, weights)
+        doubled = sparse.csr_array(matrix * (4 / bound) - 2 * sparse.eye_array(matrix.shape[0]))
+        return cls(
+            doubled.indptr.astype(np.uint64), doubled.indices.astype(np.uint32), doubled.data
+        )
 
     def astype(self, dtype: Any) -> "Recurrence":
         return self._replace(weights=self.weights.astype(dtype, copy=False))
@@ -55,7 +49,8 @@ def nodes(count: int, bound: float) -> Array:
 def expand(function: Callable[[Array], Array], bound: float, tolerance: float) -> Array:
     """Coefficients, along the first axis, of a series within ``tolerance`` of ``function``.
 
-    The error is judged against the largest value of each output, along the last axis.
+    The error is judged against the largest value of each output, along the last axis. An output
+    that needs fewer terms than the rest ends in zeros.
     """
     count = 64
     while count <= MAX_DEGREE:
@@ -64,9 +59,11 @@ def expand(function: Callable[[Array], Array], bound: float, tolerance: float) -
         coefficients[0] /= 2
         peak = np.abs(values).reshape(-1, values.shape[-1]).max(axis=0)
         sizes = np.abs(coefficients) / np.maximum(peak, 1e-4 * peak.max() + 1e-300)
-        tails = sizes.reshape(count, -1).max(axis=1)[::-1].cumsum()[::-1]
-        needed = np.count_nonzero(~(tails <= tolerance))
+        sizes = sizes.reshape(count, -1, sizes.shape[-1]).max(axis=1)
+        spare = sizes[::-1].cumsum(axis=0)[::-1] <= tolerance
+        needed = np.count_nonzero(~spare.all(axis=1))
         if needed <= count * 7 // 8:
+            np.moveaxis(coefficients, -1, 1)[spare] = 0
             return coefficients[: max(needed, 1)]
         count *= 2
     raise RuntimeError(
@@ -83,9 +80,11 @@ def quadrature(recurrence: Recurrence, maps: Array, steps: int, n_jobs: int | No
     """
 
     def run(rows: slice) -> Array:
-        return _products(*recurrence, _block(maps[rows]), steps)[:, : rows.stop - rows.start]
+        block = _block(maps[rows].astype(float, copy=False))
+        found = _products(recurrence, block, _aligned(block.shape, float), steps)
+        return found[:, : rows.stop - rows.start]
 
-    products = np.hstack(map_threads(run, _row_blocks(maps), n_jobs))
+    products = np.hstack(map_threads(run, blocks(len(maps), _DOUBLES), n_jobs))
     # T_2k = 2 T_k T_k - T_0 and T_(2k+1) = 2 T_k T_(k+1) - T_1: two moments for each product.
     moments = 2 * products - np.tile(products[:2], (steps, 1))
     weights: Array = fft.dct(moments, type=3, axis=0) / (2 * steps)
@@ -98,29 +97,32 @@ def apply_each(
     """Apply to each row of ``maps`` the series in its column of ``coefficients``."""
     recurrence = recurrence.astype(maps.dtype)
     coefficients = np.broadcast_to(coefficients, (len(coefficients), len(maps))).astype(maps.dtype)
-    result = np.empty(maps.shape, maps.dtype)
+    # A block stops with its longest series, so those of like length go together.
+    lengths = len(coefficients) - (coefficients[::-1] == 0).cumprod(axis=0).sum(axis=0)
+    order, result = np.argsort(-lengths, kind="stable"), np.empty(maps.shape, maps.dtype)
 
-    def run(rows: slice) -> None:
-        total = _series(*recurrence, _block(maps[rows]), _block(coefficients.T[rows]))
-        result[rows] = total[:, : rows.stop - rows.start].T
+    def run(part: slice) -> None:
+        rows = order[part]
+        series = _block(coefficients[: lengths[rows[0]], rows].T)
+        block = _block(maps[rows])
+        total = _series(recurrence, block, series, *_aligned((2, *block.shape), block.dtype))
+        result[rows] = total[:, : len(rows)].T
 
-    map_threads(run, _row_blocks(maps), n_jobs)
+    map_threads(run, blocks(len(maps), LINE_BYTES // maps.itemsize), n_jobs)
     return result
 
 
 def apply_mixing(recurrence: Recurrence, maps: Array, coefficients: Array) -> Array:
     """Apply a series with matrix coefficients (degree, inputs, outputs) to (sets, inputs, size)."""
-    recurrence = recurrence.astype(maps.dtype)
     sets, inputs, size = maps.shape
-    current = np.array(maps.reshape(-1, size).T, order="C")
-    previous = np.zeros_like(current)
+    lanes = LINE_BYTES // maps.itemsize
+    padding = (0, 0), (0, -inputs % (lanes // gcd(sets, lanes))), (0, 0)
+    maps, coefficients = np.pad(maps, padding), np.pad(coefficients.astype(maps.dtype), padding)
     total = np.zeros((coefficients.shape[2], size * sets), maps.dtype, order="F")
     gemm = get_blas_funcs("gemm", (total,))
-    for degree, matrix in enumerate(coefficients.astype(maps.dtype)):
-        if degree:
-            _advance(*recurrence, current, previous, degree == 1)
-            current, previous = previous, current
-        total = gemm(1.0, matrix.T, current.reshape(-1, inputs).T, 1.0, total, overwrite_c=True)
+    terms = _terms(recurrence.astype(maps.dtype), _block(maps.reshape(-1, size)))
+    for matrix, term in zip(coefficients, terms, strict=False):
+        total = gemm(1.0, matrix.T, term.reshape(size * sets, -1).T, 1.0, total, overwrite_c=True)
     return np.ascontiguousarray(total.T.reshape(size, sets, -1).transpose(1, 2, 0))
 
 
@@ -131,138 +133,124 @@ def summed_squares(
 
     def run(share: list[slice]) -> Array:
         total = np.zeros((maps.shape[1], coefficients.shape[1]))
-        terms = np.zeros((len(coefficients), maps.shape[1], _ROW_BYTES // maps.itemsize))
+        terms = _aligned((len(coefficients), maps.shape[1], _DOUBLES), float)
         for rows in share:
-            terms[0] = _block(maps[rows])
-            _add_squares(*recurrence, terms, np.ascontiguousarray(coefficients.T), total)
+            terms[0] = _block(maps[rows].astype(float, copy=False))
+            _add_squares(recurrence, terms, np.ascontiguousarray(coefficients.T), total)
         return total
 
-    rows = _row_blocks(maps)
+    rows = blocks(len(maps), _DOUBLES)
     shares = [rows[part] for part in blocks(len(rows), -(-len(rows) // 2))]
     return sum(map_threads(run, shares, n_jobs), np.zeros((maps.shape[1], coefficients.shape[1]))).T
 
 
 def cross_products(recurrence: Recurrence, picked: Array, count: int) -> Array:
     """``T_k[picked, picked]`` for k below ``count``."""
-    current = np.zeros((len(recurrence.starts) - 1, len(picked)))
-    current[picked, np.arange(len(picked))] = 1
-    previous = np.zeros_like(current)
-    products = [current[picked]]
-    for degree in range(1, count):
-        _advance(*recurrence, current, previous, degree == 1)
-        current, previous = previous, current
-        products.append(current[picked])
-    return np.array(products)
+    impulses = picked[:, None] == np.arange(len(recurrence.starts) - 1)
+    terms = islice(_terms(recurrence, _block(impulses.astype(float))), count)
+    return np.array([term[picked, : len(picked)] for term in terms])
 
 
-def _row_blocks(maps: Array) -> list[slice]:
-    return blocks(len(maps), _ROW_BYTES // maps.itemsize)
+def _terms(recurrence: Recurrence, current: Array) -> Iterator[Array]:
+    """``T_k x`` for the columns x of a block. Each is overwritten by the next but one."""
+    previous, factor = _aligned(current.shape, current.dtype), 0.5
+    while True:
+        yield current
+        _advance(recurrence, current, previous, previous, factor)
+        current, previous, factor = previous, current, 1.0
 
 
 def _block(maps: Array) -> Array:
-    """Maps as the columns of a full-width block."""
-    block = np.zeros((maps.shape[1], _ROW_BYTES // maps.itemsize), maps.dtype)
+    """Maps as columns, with empty ones added so that each row fills whole cache lines."""
+    width = len(maps) + -len(maps) % (LINE_BYTES // maps.itemsize)
+    block = _aligned((maps.shape[1], width), maps.dtype)
     block[:, : len(maps)] = maps.T
     return block
 
 
-@kernel(fastmath=REORDER, inline="always")
-def _advance_row(
-    starts: Array, columns: Array, weights: Array, current: Array, previous: Array, row: int
-) -> None:
-    """Overwrite a row of ``previous`` with that of ``2 A current - previous``."""
-    sign = weights.dtype.type(-1)
-    for at in range(starts[row], starts[row + 1], _STENCIL):
-        a, b, c, d = columns[at], columns[at + 1], columns[at + 2], columns[at + 3]
-        e, f, g = columns[at + 4], columns[at + 5], columns[at + 6]
-        wa, wb, wc, wd = weights[at], weights[at + 1], weights[at + 2], weights[at + 3]
-        we, wf, wg = weights[at + 4], weights[at + 5], weights[at + 6]
-        for k in range(current.shape[1]):
-            previous[row, k] = (
-                sign * previous[row, k]
-                + (wa * current[a, k] + wb * current[b, k] + wc * current[c, k])
-                + (wd * current[d, k] + we * current[e, k])
-                + (wf * current[f, k] + wg * current[g, k])
-            )
-        sign = weights.dtype.type(1)
+def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Zeros that start on a cache line."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + LINE_BYTES, np.uint8)
+    start = -int(memory.ctypes.data) % LINE_BYTES
+    return np.asarray(memory[start : start + size].view(dtype).reshape(shape))
 
 
-@kernel(fastmath=REORDER)
+@kernel(inline="always")
+def _product(recurrence: Recurrence, block: Array, row: int, first: int) -> Any:
+    """One line of ``2 A block``: that of ``row`` which begins at column ``first``."""
+    total = splat_line(block, 0)
+    for at in range(recurrence.starts[row], recurrence.starts[row + 1]):
+        line = load_line(block, recurrence.columns[at] * block.shape[1] + first)
+        total = total + splat_line(block, recurrence.weights[at]) * line
+    return total
+
+
+@kernel()
 def _advance(
-    starts: Array, columns: Array, weights: Array, current: Array, previous: Array, first: bool
+    recurrence: Recurrence, current: Array, previous: Array, following: Array, factor: float
 ) -> None:
-    """Overwrite ``previous`` with the next term; on the first step it must be zero."""
-    for row in range(len(current)):
-        _advance_row(starts, columns, weights, current, previous, row)
-        if first:
-            for k in range(current.shape[1]):
-                previous[row, k] /= 2
+    """Set ``following``, which may be ``previous``, to ``factor * 2 A current - previous``."""
+    size, width = current.shape
+    for row in range(size):
+        for first in range(0, width, LINE_BYTES // current.itemsize):
+            line = splat_line(current, factor) * _product(recurrence, current, row, first)
+            store(following, row * width + first, line - load_line(previous, row * width + first))
 
 
-@kernel(fastmath=REORDER)
-def _products(starts: Array, columns: Array, weights: Array, current: Array, steps: int) -> Array:
+@kernel()
+def _products(recurrence: Recurrence, current: Array, previous: Array, steps: int) -> Array:
     """``T_k x . T_k x`` and ``T_k x . T_(k+1) x``, interleaved, for each column x."""
-    products = np.zeros((2 * steps, current.shape[1]))
-    previous = np.zeros_like(current)
+    size, width = current.shape
+    products = np.empty((2 * steps, width))
     for step in range(steps):
-        square, cross = products[2 * step], products[2 * step + 1]
-        for row in range(len(current)):
-            _advance_row(starts, columns, weights, current, previous, row)
-            for k in range(current.shape[1]):
-                square[k] += current[row, k] * current[row, k]
-                cross[k] += current[row, k] * previous[row, k]
-        if step == 0:
-            for row in range(len(current)):
-                for k in range(current.shape[1]):
-                    previous[row, k] /= 2
-            for k in range(len(cross)):
-                cross[k] /= 2
+        factor = splat_line(current, 1.0 if step else 0.5)
+        square = cross = splat_line(current, 0)
+        for row in range(size):
+            own = load_line(current, row * width)
+            line = factor * _product(recurrence, current, row, 0) - load_line(previous, row * width)
+            store(previous, row * width, line)
+            square, cross = square + own * own, cross + own * line
+        store(products, 2 * step * width, square)
+        store(products, (2 * step + 1) * width, cross)
         current, previous = previous, current
     return products
 
 
-@kernel(fastmath=REORDER)
+@kernel()
 def _series(
-    starts: Array, columns: Array, weights: Array, current: Array, coefficients: Array
+    recurrence: Recurrence, maps: Array, coefficients: Array, ahead: Array, further: Array
 ) -> Array:
-    total, previous = np.zeros_like(current), np.zeros_like(current)
-    for degree in range(len(coefficients)):
-        for row in range(len(current)):
-            _advance_row(starts, columns, weights, current, previous, row)
-            for k in range(current.shape[1]):
-                total[row, k] += coefficients[degree, k] * current[row, k]
-        if degree == 0:
-            for row in range(len(current)):
-                for k in range(current.shape[1]):
-                    previous[row, k] /= 2
-        current, previous = previous, current
-    return total
+    """Clenshaw's recurrence, in two arrays of zeros like ``maps``."""
+    size, width = maps.shape
+    for degree in range(len(coefficients) - 1, -1, -1):
+        factor = splat_line(maps, 1.0 if degree else 0.5)
+        coefficient = load_line(coefficients, degree * width)
+        for row in range(size):
+            own = coefficient * load_line(maps, row * width) - load_line(further, row * width)
+            store(further, row * width, own + factor * _product(recurrence, ahead, row, 0))
+        ahead, further = further, ahead
+    return ahead
 
 
 @kernel(fastmath=REORDER)
-def _add_squares(
-    starts: Array, columns: Array, weights: Array, terms: Array, series: Array, total: Array
-) -> None:
+def _add_squares(recurrence: Recurrence, terms: Array, series: Array, total: Array) -> None:
     """Fill ``terms`` from its first, then add each series' squares into a column of ``total``."""
     n_terms, size, width = terms.shape
+    terms[1] = 0
     for degree in range(1, n_terms):
-        for row in range(size):
-            for k in range(width):
-                terms[degree, row, k] = terms[degree - 2, row, k] if degree > 1 else 0.0
-        _advance(starts, columns, weights, terms[degree - 1], terms[degree], degree == 1)
-    flat = terms.reshape(n_terms, -1)
-    rows_at_once = 32
-    filtered = np.empty(rows_at_once * width)
-    for first in range(0, size, rows_at_once):
-        count = min(rows_at_once, size - first)
+        previous, factor = (terms[degree - 2], 1.0) if degree > 1 else (terms[1], 0.5)
+        _advance(recurrence, terms[degree - 1], previous, terms[degree], factor)
+    squares = np.empty((len(series), width))
+    for row in range(size):
         for band in range(len(series)):
-            filtered[:] = 0.0
+            line = splat_line(terms, 0)
             for degree in range(n_terms):
-                weight, term = series[band, degree], flat[degree, first * width :]
-                for k in range(count * width):
-                    filtered[k] += weight * term[k]
-            for row in range(count):
-                square, values = 0.0, filtered[row * width :]
-                for k in range(width):
-                    square += values[k] * values[k]
-                total[first + row, band] += square
+                term = load_line(terms, (degree * size + row) * width)
+                line = line + splat_line(terms, series[band, degree]) * term
+            store(squares, band * width, line * line)
+        for band in range(len(series)):
+            added = 0.0
+            for lane in range(_DOUBLES):
+                added += squares[band, lane]
+            total[row, band] += added

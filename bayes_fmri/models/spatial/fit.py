@@ -13,9 +13,11 @@ from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.data.domains import Label
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
+from bayes_fmri.models.hierarchy.calibration import Folds
 from bayes_fmri.models.hierarchy.contrasts import contrast_weights
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.scoring import Examples
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import FittedSystem, System
 from bayes_fmri.models.spatial.cells import (
@@ -256,20 +258,22 @@ class SpatialFit(FittedSystem):
     @one_blas_thread()
     def class_scores(
         self,
-        examples: tuple[Array, Array, Array],
+        examples: Examples,
         predictive: Predictive,
         new_domains: list[Label],
-        units: Array,
+        n_jobs: int | None,
     ) -> Array:
-        """Log densities (n_examples, n_conditions) that allow for the noise's correlation."""
-        return class_scores(self, examples, predictive, new_domains, units)
+        """Log densities (2, n_examples, n_conditions), both by the domains' own means."""
+        return np.array([class_scores(self, examples, predictive, new_domains)] * 2)
 
-    def scores_without(
-        self, statistics: CellStatistics, examples: tuple[Array, Array, Array]
-    ) -> Array:
-        """`class_scores` of examples, by a refit to ``statistics`` that lack them."""
-        fit = self.refit(statistics)
-        return fit.class_scores(examples, fit.predictive([]), [], np.ones(len(statistics.domains)))
+    def score_folds(self, folds: Folds, n_jobs: int | None) -> Array:
+        """``class_scores`` of the folds' examples, by fits that lack them."""
+        scores = []
+        for fold in folds.plans:
+            system, examples = folds.reduce(folds.system, slice(None), fold)
+            fit = self.refit(system.statistics)
+            scores.append(fit.class_scores(examples, fit.predictive([]), [], n_jobs))
+        return np.concatenate(scores, axis=1)
 
     @one_blas_thread()
     def predictive(self, new_domains: list[Label], n_jobs: int | None = None) -> Predictive:

@@ -14,6 +14,7 @@ from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.data.domains import Label
 from bayes_fmri.data.features import refuse_infinity
 from bayes_fmri.models.hierarchy.protocols import Predictive
+from bayes_fmri.models.hierarchy.scoring import Examples
 
 if TYPE_CHECKING:
     from bayes_fmri.models.spatial.fit import SpatialFit
@@ -25,18 +26,13 @@ _BLOCK_SIZE = 2**22
 
 
 def class_scores(
-    fit: "SpatialFit",
-    examples: tuple[Array, Array, Array],
-    predictive: Predictive,
-    new_domains: list[Label],
-    units: Array,
+    fit: "SpatialFit", examples: Examples, predictive: Predictive, new_domains: list[Label]
 ) -> Array:
     """Log densities of shape (n_examples, n_conditions), up to a constant per example.
 
-    ``examples`` holds the values, each one's row of ``predictive`` and the covariates. ``units``
-    is per row of ``predictive``. A missing value counts as the mean over the classes.
+    A missing value counts as the mean over the classes.
     """
-    values, domains, covariates = examples
+    values, domains, covariates, units, _ = examples
     fields, live = fit.fields, slice(None) if len(fit.live) == values.shape[1] else fit.live
     used, n_conditions = np.unique(domains), predictive.mean.shape[1]
     means = predictive.mean[used][..., live]

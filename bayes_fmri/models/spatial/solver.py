@@ -290,10 +290,11 @@ def posterior_means(basis: Basis, strata: Strata, spectra: Spectra, rotated: Arr
 
         return block[maps], terms, basis.mix(rotated[None, block], gains)[0]
 
-    parts = [
-        filter_independent(),
-        *map_threads(filter_block, range(len(strata.blocks)), basis.n_jobs),
-    ]
+    parts = map_threads(
+        lambda number: filter_independent() if number < 0 else filter_block(number),
+        range(-1, len(strata.blocks)),
+        basis.n_jobs,
+    )
     maps, terms, filtered = (np.concatenate(column) for column in zip(*parts, strict=True))
     del parts
     effects = np.empty((len(strata.term_of), rotated.shape[1]))

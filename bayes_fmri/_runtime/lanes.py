@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32  # in a wide vector of float32
 FEW_LANES = 8  # in a narrow one, and in a vector of float64
+LINE_BYTES = 64  # in a line: a vector of an array's own precision that fills a cache line
 
 _INTEGER = ir.IntType(32)
 
@@ -53,9 +54,14 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, layout:
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), layout.as_pointer())
 
 
-def _loader(vector: _Vector) -> Any:
+def _line(array: Any) -> _Vector:
+    return _Vector(array.dtype, 8 * LINE_BYTES // array.dtype.bitwidth)
+
+
+def _loader(fixed: _Vector | None) -> Any:
     def load(_typing: Any, array: Any, _position: Any) -> Any:
         """The vector at a flat position of a contiguous array. Bounds are not checked."""
+        vector = fixed or _line(array)
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             address = _address(context, builder, signature, arguments, vector.layout)
@@ -84,6 +90,14 @@ def _splatter(vector: _Vector) -> Any:
         )
 
     return intrinsic(splat)
+
+
+def _splat_line(_typing: Any, array: Any, _value: Any) -> Any:
+    """One value in every lane of a line for ``array``."""
+    line = _line(array)
+    return _operation(
+        line(array, line.dtype), lambda builder, _, item: _repeat(builder, item, line.layout.count)
+    )
 
 
 def _define_arithmetic(symbol: Any, instruction: str) -> None:
@@ -182,6 +196,7 @@ def _highest_bit(_typing: Any, _word: Any) -> Any:
 
 load, load_few, load_double = map(_loader, (_WIDE, _NARROW, _DOUBLE))
 splat, splat_few, splat_double = map(_splatter, (_WIDE, _NARROW, _DOUBLE))
+load_line, splat_line = _loader(None), intrinsic(_splat_line)
 store = intrinsic(_store)
 rounded = intrinsic(_rounded)
 magnitude, root = _elementwise("fabs"), _elementwise("sqrt")
