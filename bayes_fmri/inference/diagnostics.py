@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -26,7 +27,7 @@ def diagnose(posterior: Any, var_names: Sequence[str] | None = None) -> pd.DataF
         ``parameters`` (their number), ``max_r_hat``, ``min_ess`` and ``median_ess``.
     """
     draws = get_group(posterior, "posterior")
-    names = draws.data_vars if var_names is None else var_names
+    names = draws.data_vars if var_names is None else np.atleast_1d(var_names).tolist()
     rows = {name: convergence_row(summarize(draws[name])) for name in names}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("variable")
 

@@ -151,7 +151,15 @@ def _run_nutpie(
         options["maxdepth"] = options.pop("max_treedepth")
     options.setdefault("cores", min(options["chains"], thread_count(None)))
     compiled = nutpie.compile_pymc_model(model, initial_points=start, var_names=names)
-    return nutpie.sample(compiled, seed=seed, progress_bar=progress, save_warmup=False, **options)
+    # A blocking call answers Ctrl-C with unfinished chains, padded with NaN.
+    running = nutpie.sample(
+        compiled, seed=seed, progress_bar=progress, save_warmup=False, blocking=False, **options
+    )
+    try:
+        return running.wait()
+    except BaseException:
+        running.cancel()
+        raise
 
 
 def _run_numpyro(
@@ -200,7 +208,7 @@ def _run_pymc(
     options.setdefault("cores", min(options["chains"], thread_count(None)) if can_fork else 1)
     options.setdefault("mp_ctx", "fork" if can_fork else "spawn")
     with np.errstate(all="ignore"):  # Early warm-up steps overflow and are rejected.
-        return pm.sample(
+        result = pm.sample(
             model=model,
             nuts_sampler="pymc",
             var_names=names,
@@ -210,6 +218,11 @@ def _run_pymc(
             compute_convergence_checks=False,
             **options,
         )
+    # PyMC answers Ctrl-C with fewer or shorter chains.
+    sizes = get_group(result, "posterior").sizes
+    if sizes["chain"] * sizes["draw"] < options["chains"] * options["draws"]:
+        raise KeyboardInterrupt
+    return result
 
 
 @contextmanager

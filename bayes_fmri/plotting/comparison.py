@@ -18,7 +18,7 @@ def plot_map_vs_mcmc(comparison: MapComparison, var_names: Sequence[str] | None 
     it shows 1,000 parameters spread evenly over the range of differences, the extremes included.
     The bottom row has all the differences in posterior SDs, over a band of two Monte Carlo errors.
     """
-    names = list(comparison.details if var_names is None else var_names)
+    names = [*comparison.details] if var_names is None else np.atleast_1d(var_names).tolist()
     figure, axes = plt.subplots(
         2, len(names), figsize=(3 * len(names), 5), layout="constrained", squeeze=False
     )

@@ -50,6 +50,15 @@ def test_each_sampler_finds_a_conjugate_posterior_quietly(conjugate, sampler, ca
     assert get_group(result, "posterior").attrs.items() >= {("sampler", sampler), ("note", "kept")}
 
 
+def test_an_interrupted_run_is_not_passed_off_as_complete(conjugate):
+    def interrupt(trace, draw):
+        if draw.draw_idx == 300:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_nuts(conjugate, sampler="pymc", cores=1, callback=interrupt, **SHORT)
+
+
 def test_prior_draws_are_seeded_and_labelled(conjugate):
     first, second = (draw_prior(conjugate, 50, random_state=1) for _ in range(2))
     assert set(first) == {"prior", "prior_predictive", "observed_data"}
