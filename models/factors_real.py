@@ -16,6 +16,7 @@ from sklearn.svm import SVC, LinearSVC
 from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
 from benchmarks.datasets import load_arrays
 from benchmarks.harness import report
+from benchmarks.peers import logistic_strength
 from models import decoder_tasks
 
 TOGETHER, ALONE = "factors, all subjects", "factors, subject alone"
@@ -145,7 +146,8 @@ def other_data():
         (decoder_tasks.haxby_slice, 1),
     ]:
         task, scores = load(), []
-        logistic = make_pipeline(StandardScaler(), LogisticRegression(C=1 / penalty, max_iter=1000))
+        strength = logistic_strength(1 / penalty)
+        logistic = make_pipeline(StandardScaler(), LogisticRegression(**strength, max_iter=1000))
         if load is decoder_tasks.mdtb_cerebellum:  # One split, of every third subject, is enough.
             halves = np.concatenate([test for _, test in task.splits])
             test = np.sort(halves[np.isin(task.units[halves], np.unique(task.units)[::3])])

@@ -179,3 +179,30 @@ def test_the_plot_shows_the_table_and_keeps_labels_as_text():
         np.random.default_rng(0).normal(size=(30, 9)), np.arange(30)
     )
     assert "No factors" in plot_factor_sharing(nothing).axes[0].texts[0].get_text()
+
+
+def test_missing_targets_are_counted_however_they_are_marked(data):
+    X, y, missing = data.X["s1"], data.y["s1"], np.arange(60) < 7
+    masked = SparseFactorRegressor().fit(X, np.ma.array(np.where(missing, -999, y), mask=missing))
+    plain = SparseFactorRegressor().fit(X, np.where(missing, np.nan, y))
+    assert masked.n_unlabelled_ == plain.n_unlabelled_ == 7
+    np.testing.assert_array_equal(masked.predict(X), plain.predict(X))
+
+
+def test_a_refused_refit_keeps_the_earlier_fit(data):
+    X, y = data.X["s1"], data.y["s1"]
+    model = SparseFactorRegressor().fit(X, y)
+    before = model.predict(X)
+    with pytest.raises(ValueError, match="lengths differ"):
+        model.fit(X[:, :5], y[1:])
+    np.testing.assert_array_equal(model.predict(X), before)
+
+
+def test_a_subject_label_from_another_study_is_not_taken_for_the_known_subject(data):
+    def frame(study):
+        index = pd.MultiIndex.from_product([[study], ["s1", "s2"], range(30)])
+        return pd.DataFrame(data.X["s1"], index.set_names(["study", "subject", "trial"]))
+
+    model = SparseFactorRegressor().fit(frame("A"), data.y["s1"])
+    with pytest.raises(ValueError, match="repeats across 'study'"):
+        model.predict(frame("B"))

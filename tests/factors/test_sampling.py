@@ -80,6 +80,17 @@ def test_compare_map_mcmc_finds_the_fast_path_inside_the_posterior(sampled):
     assert (table["max_r_hat"] < 1.08).all()
 
 
+def test_the_sds_of_large_loadings_match_the_draws(sampled):
+    _, model, posterior = sampled
+    draws = posterior["posterior"]["loadings"]
+    fast, inclusion = (
+        np.hstack([*maps.values()]) for maps in (model.loadings_sd_, model.inclusion_)
+    )
+    drawn = draws.sel(factor=model.get_feature_names_out()).std(["chain", "draw"]).values
+    ratios = fast[inclusion > 0.9] / drawn[inclusion > 0.9]
+    assert len(ratios) > 30 and 0.9 < np.median(ratios) < 1.1
+
+
 def test_alignment_undoes_swapped_and_flipped_factors(sampled):
     _, model, posterior = sampled
     draws = xr.Dataset(

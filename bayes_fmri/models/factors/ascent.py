@@ -6,6 +6,7 @@ Factors are ordered: the target's codes, any taken over from an earlier fit, the
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy import sparse
 from scipy.special import betaln
 
 from bayes_fmri._runtime.arrays import Array
@@ -144,7 +145,7 @@ def infer_scores(problem: Problem, state: State, n_jobs: int | None = 1) -> Scor
         *map_threads(message, range(len(problem.blocks)), n_jobs), strict=True
     )
     prior = np.where(problem.labelled[:, None, None], state.link.precision(), np.eye(n_factors))
-    precision = prior + np.tensordot(problem.members, np.vstack(informations), 1)
+    precision = prior + _summed(problem.members, np.vstack(informations))
     extra = [(0, 0), (0, n_factors - problem.n_given)]
     latent = np.pad(~problem.observed, extra, constant_values=True)
     known = np.pad(np.nan_to_num(problem.known), extra)
@@ -154,6 +155,10 @@ def infer_scores(problem: Problem, state: State, n_jobs: int | None = 1) -> Scor
         mean[units] = known[units] + (mean[units] - known[units] @ precision[p]) @ covariance[p]
     entropy = problem.pattern_counts @ (latent.sum(axis=1) + log_determinant) / 2
     return Scores(mean, covariance, float(entropy))
+
+
+def _summed(weights: sparse.csr_array, matrices: Array) -> Array:
+    return np.reshape(weights @ matrices.reshape(len(matrices), -1), (-1, *matrices.shape[1:]))
 
 
 def latent_covariance(precision: Array, latent: Array) -> tuple[Array, Array]:
@@ -179,8 +184,8 @@ def block_statistics(
     values = row_scores(problem, b, scores) * on[block.domain]
     centres = problem.to_domains[b] @ values / block.counts[:, None]
     values -= centres[block.domain]
-    weights = problem.members[:, span] * problem.pattern_counts[:, None]
-    spread = np.tensordot(weights.T, scores.covariance, 1) * on[:, None] * on[:, :, None]
+    spread = scores.covariance * problem.pattern_counts[:, None, None]
+    spread = _summed(problem.block_members[b], spread) * on[:, None] * on[:, :, None]
     cross = values.astype(block.data.dtype).T @ block.data
     square = values.T @ values + spread.sum(axis=0)
     return Statistics(cross, square, block.squares, block.dof), centres

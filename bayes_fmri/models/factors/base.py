@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -15,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.estimator import Estimator
-from bayes_fmri.data.domains import Label, domain_names, match_domains
+from bayes_fmri.data.domains import Label, Origin, check_origins, domain_names, match_domains
 from bayes_fmri.data.features import feature_names, select_features
 from bayes_fmri.models.factors import sharing
 from bayes_fmri.models.factors.draws import Layout
@@ -34,6 +35,8 @@ SUMMARY_VOXELS = 600
 
 class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
     """The base of ``SparseFactorRegressor`` and ``SparseFactorClassifier``."""
+
+    origins_: tuple[Origin, ...] = ()
 
     def __init__(
         self,
@@ -66,7 +69,9 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             Stimulus ids. The n-th showing of a stimulus has the same factor values in every
             domain. A missing id ties its row to nothing.
         """
-        return self._fit(X, y, domains, stimuli, None)
+        fresh = copy(self)  # So that a refused refit leaves the earlier fit as it was.
+        self.__dict__ = vars(fresh._fit(X, y, domains, stimuli, None))
+        return self
 
     def partial_fit(self, X: Any, y: Any, *, domains: Any = None, stimuli: Any = None) -> Self:
         """Add domains or rows without the earlier data. Other domains' predictions do not change.
@@ -92,6 +97,8 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         self.domains_: list[Label] = self.domains_ + new
         self.columns_: dict[Label, Any] = self.columns_ | examples.columns
         self.batches_: list[str] = [*self.batches_, *digests.values()]
+        if self.origins_:
+            self.origins_ = check_origins([*self.origins_, *examples.origins])
         self.summary_: Summary | None = None
         return self._finish(started, new)
 
@@ -137,6 +144,10 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         return len(self._active())
 
     @property
+    def n_unlabelled_(self) -> int:
+        return sum(domain.count - domain.labelled for domain in self.model_.domains)
+
+    @property
     def objective_(self) -> Array:
         return np.array(self.model_.objective)
 
@@ -155,6 +166,10 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
     @property
     def loadings_(self) -> Any:
         return self._maps("loadings")
+
+    @property
+    def loadings_sd_(self) -> Any:
+        return self._maps("loadings_sd")
 
     @property
     def inclusion_(self) -> Any:
@@ -181,6 +196,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         self.own_voxels_ = examples.keys is not None
         self.effects_, self.domains_ = examples.effects, examples.labels
         self.columns_, self.summary_ = examples.columns, None
+        self.origins_ = check_origins(examples.origins if self.effects is None else [])
         self.batches_ = [*examples.digests().values()]
         voxels = self._layout().voxels
         if sum(map(len, voxels)) <= SUMMARY_VOXELS:
@@ -195,8 +211,8 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         if not model.converged:
             message = f"The ascent had not settled after max_iter={self.max_iter} steps."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        spaces = (model.spaces[model.domains[self.domains_.index(each)].space] for each in added)
-        blind = [label for label, space in zip(added, spaces, strict=True) if space.count < 2]
+        domains = dict(zip(self.domains_, model.domains, strict=True))
+        blind = [label for label in added if model.spaces[domains[label].space].count < 2]
         if blind:
             warnings.warn(
                 f"{domain_names(blind)} have fewer than two targets, of their own or through "
@@ -236,6 +252,8 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         examples = read_examples(self, X, y, domains, stimuli, reset=False)
         if self.model_.merged:
             return _as_one_domain(examples), np.zeros(1, int)
+        if self.origins_:
+            check_origins([*self.origins_, *examples.origins])
         positions = match_domains(self.effects_, self.domains_, examples.labels)
         if known_only and (positions < 0).any():
             raise ValueError(
@@ -250,10 +268,11 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         """Apply ``finish`` to each domain's beliefs: the fast path's, or one per draw."""
         examples, positions = self._read(X, None, domains, None, known_only=self.own_voxels_)
         model = self.model_
+        stranger = model.stranger() if (positions < 0).any() else model.domains[0]
         readouts: dict[int, tuple[list[Readout], Array | slice]] = {}
 
         def infer(rows: Array, d: int) -> Array:
-            domain = model.domains[positions[d]] if positions[d] >= 0 else model.stranger()
+            domain = model.domains[positions[d]] if positions[d] >= 0 else stranger
             if domain.space not in readouts:
                 readouts[domain.space] = (
                     ([model.readout(domain.space)], slice(None))
@@ -278,7 +297,10 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
 
         def predict(beliefs: list[Belief], domain: Domain) -> Array:
             evidence = np.array([model.target.evidence(belief) for belief in beliefs])
-            return finish(evidence, domain, model.known if domain.count else model.unseen)
+            shared = model.known if domain.count else model.unseen
+            if domain.gain != 1:  # It was calibrated on its own rows.
+                shared = replace(shared, gain=shared.gain * domain.gain, count=domain.labelled - 1)
+            return finish(evidence, domain, shared)
 
         return self._infer(X, domains, posterior, predict)
 
@@ -312,13 +334,14 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
         return Layout(self.model_, names, chosen, prefixes)
 
     def _maps(self, name: str) -> Any:
-        layout = self._layout()
-        maps = [layout.maps(s)[name][self._active()] for s in range(len(self.model_.spaces))]
+        layout, active = self._layout(), self._active()
+        maps = [layout.map(s, name)[active] for s in range(len(self.model_.spaces))]
         return dict(zip(self._keys(), maps, strict=True)) if self.own_voxels_ else maps[0]
 
 
 def _as_one_domain(examples: Examples) -> Examples:
-    table = replace(
-        examples.tables[0], domain=np.zeros_like(examples.tables[0].domain), stimuli=None
-    )
-    return replace(examples, tables=[table], labels=[()])
+    """Merge the domains. They take the place of runs, so that each is left out whole."""
+    (table,) = examples.tables
+    runs = table.domain if len(examples.labels) < len(table.rows) else None
+    table = replace(table, domain=np.zeros_like(table.domain), stimuli=None, runs=runs)
+    return replace(examples, tables=[table], labels=[()], origins=[])

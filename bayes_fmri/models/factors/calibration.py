@@ -2,11 +2,12 @@
 
 Real voxels share more noise than any few factors hold, so the model's own confidence runs high.
 These predictions correct it. Each fold subtracts its rows from the statistics and repeats the
-closed-form updates; the other rows' factor values and the priors stay as fitted.
+closed-form updates; the other rows' factor values and the priors stay as fitted. Where there are
+nearly as many factors as independent rows, those values would leak, and each fold is fitted afresh.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,15 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
-from bayes_fmri.models.factors.problem import Block, Problem, some_voxels, split_by, summing_matrix
+from bayes_fmri.models.factors.pooling import TargetPrior
+from bayes_fmri.models.factors.problem import (
+    Block,
+    Problem,
+    make_block,
+    some_voxels,
+    split_by,
+    summing_matrix,
+)
 from bayes_fmri.models.factors.readout import (
     Belief,
     DomainReadout,
@@ -23,6 +32,7 @@ from bayes_fmri.models.factors.readout import (
     factor_covariance,
     shrink_means,
 )
+from bayes_fmri.models.factors.solver import Settings, scout, solve
 
 _FOLDS = 5
 # Rows of this many domains are enough to calibrate them all.
@@ -72,6 +82,12 @@ def folds_of_domains(domain: Array) -> Array:
     return np.where(_among_calibrated(domain), domain // step % _FOLDS, -1)
 
 
+def folds_of_merged(domain: Array, codes: Array) -> Array:
+    """Deal whole domains into folds in the order of their targets, to keep the folds alike."""
+    level = pd.Series(codes[:, 0]).groupby(domain).first()
+    return np.asarray((level.rank(method="first") % _FOLDS).fillna(-1).loc[domain], int)
+
+
 def _among_calibrated(domain: Array) -> Array:
     return np.asarray(domain % -(-(domain.max() + 1) // _MOST_DOMAINS) == 0)
 
@@ -99,6 +115,11 @@ class Refits:
         borrowed: tuple[Array | float, float],
     ) -> None:
         self.block, self.n_targets = problem.blocks[b], problem.n_targets
+        # The factors whose values come from the targets, an earlier fit or other blocks.
+        self.given = np.arange(state.switches.shape[1]) < problem.n_given
+        for other in state.loadings[:b] + state.loadings[b + 1 :]:
+            self.given |= other.active
+        self.link = state.link.select(np.flatnonzero(self.given[self.n_targets :]))
         self.loadings, self.statistics = state.loadings[b], state.statistics[b]
         self.means, self.between, self.borrowed = means, between, borrowed
         self.switches = state.switches[problem.spans[b]]
@@ -132,6 +153,38 @@ class Refits:
                 found.append(LeftOut(rows, np.array([evidence(belief) for belief in beliefs])))
         return found
 
+    def left_out_afresh(
+        self,
+        folds: Array,
+        codes: Array,
+        evidence: Callable[[Belief], Array],
+        common: TargetPrior | None,
+        settings: Settings,
+    ) -> list[LeftOut]:
+        """Predict each fold of a block with one domain from a whole new fit to its other rows."""
+        block, n_targets, found = self.block, self.n_targets, []
+        known = self.values[:, self.given]
+        known[~self.labelled, :n_targets] = np.nan
+        link = self.link if len(self.link.relevance) else None
+        for fold in np.unique(folds[folds >= 0]):
+            stay = np.flatnonzero(folds != fold)
+            rows = np.flatnonzero((folds == fold) & ~np.isnan(codes[:, 0]))
+            labelled = self.labelled[stay]
+            rest = make_block(
+                block.data[stay], block.domain[stay], np.arange(len(stay)), np.ones(1)
+            )
+            if not rest.data.size or not labelled.any():
+                continue
+            problem = Problem([rest], known[stay], [np.zeros((len(stay), n_targets))])
+            state = solve(problem, scout(problem, settings, link), common, settings).state
+            covariance = state.link.covariance()
+            readout = Readout.expected(state.loadings[0], covariance, n_targets)
+            view = DomainReadout(readout, state.switches[0], None)
+            projection = view.project(rest.voxels.standardise(block.data[rows] - rest.means))
+            belief = view.believe(projection, state.centres[0, :n_targets], 0.0)
+            found.append(LeftOut(rows, evidence(belief)[None]))
+        return found
+
     def _without(
         self, out: Array, codes: Array | None
     ) -> Iterator[tuple[Array, DomainReadout, Array, Array]]:
@@ -160,7 +213,11 @@ class Refits:
             np.maximum(full.voxel_squares - lost_squares, 1e-3),
             dof,
         )
-        loadings = self.loadings
+        # The fitted loadings are no start: where few rows stay, they would remember those that go.
+        prior, on = self.loadings.prior, self.loadings.active
+        width = prior.spike + on * prior.density * (prior.slab - prior.spike)
+        ridge = np.linalg.inv(statistics.square + np.diag(1 / width))
+        loadings = replace(self.loadings, mean=ridge.astype(data.dtype) @ statistics.cross)
         for _ in range(2):
             loadings, _ = update_loadings(loadings, statistics, len(full.square), rounds=0)
         covariance = factor_covariance(*self.moment(~out), self.n_targets)

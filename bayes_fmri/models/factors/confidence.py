@@ -7,15 +7,14 @@ from bayes_fmri.models.factors.calibration import (
     LeftOut,
     Refits,
     folds_of_domains,
+    folds_of_merged,
     folds_within_domains,
 )
-from bayes_fmri.models.factors.model import (
-    Calibration,
-    Domain,
-    FactorModel,
-)
+from bayes_fmri.models.factors.model import Calibration, Domain, FactorModel
 from bayes_fmri.models.factors.parts import Part
+from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.readout import OwnEffect
+from bayes_fmri.models.factors.solver import Settings
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
 # Left-out rows that the pooled error is worth, beside a domain's own.
@@ -26,6 +25,11 @@ _DEPARTURES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 30])
 _DEPARTURE_COST = 3.0
 # Where nothing rises above the noise, left-out rows must earn any confidence.
 _GAIN_WITHOUT_FACTORS = 0.1
+# The rule of succession: n left-out rows cannot vouch for an error rate much below 1 / n, so the
+# class priors keep the weight of this many rows beside them.
+_DOUBTING_ROWS = 3
+# With fewer rows than this per factor, the factor values give away the left-out rows' targets.
+_ROWS_PER_FACTOR = 4
 
 
 def departures_to_try(part: Part) -> Array:
@@ -34,37 +38,54 @@ def departures_to_try(part: Part) -> Array:
     return np.asarray(tried / part.block.counts.mean())
 
 
-def left_out_within(model: FactorModel, refits: Refits, part: Part) -> list[LeftOut]:
+def left_out_within(
+    model: FactorModel, refits: Refits, part: Part, common: TargetPrior | None, settings: Settings
+) -> list[LeftOut]:
     """Predict a table's labelled rows from the other rows of their domains."""
-    by_class = isinstance(model.target, Classes)
-    folds = folds_within_domains(part.block, part.codes, part.runs, by_class)
-    return refits.left_out(
-        folds, part.codes, model.target.evidence, departures_to_try(part).tolist()
-    )
+    block, evidence = part.block, model.target.evidence
+    if model.merged and part.runs is not None:
+        folds = folds_of_merged(part.runs, part.codes)
+        return refits.left_out_afresh(folds, part.codes, evidence, common, settings)
+    folds = folds_within_domains(block, part.codes, part.runs, isinstance(model.target, Classes))
+    active = refits.loadings.active
+    crowded = active[model.n_targets :].any() and block.dof < _ROWS_PER_FACTOR * active.sum()
+    if crowded and len(block.means) == 1:
+        return refits.left_out_afresh(folds, part.codes, evidence, common, settings)
+    return refits.left_out(folds, part.codes, evidence, departures_to_try(part).tolist())
 
 
 def calibrate(
-    model: FactorModel, found: list[list[LeftOut]], codes: list[Array], departures: Array
-) -> Calibration:
-    """Choose the departure and the gain, and leave only that departure's evidence in ``found``."""
+    model: FactorModel,
+    found: list[list[LeftOut]],
+    codes: list[Array],
+    departures: Array,
+    n_independent: int | None = None,
+) -> tuple[Calibration, float]:
+    """Choose the departure and the gain, and return their log loss too.
+
+    Only that departure's evidence stays in ``found``. Its rows count as at most
+    ``n_independent``.
+    """
     pairs = [(e, own[e.rows]) for each, own in zip(found, codes, strict=True) for e in each]
     truth = np.vstack([codes[0][:0], *(own for _, own in pairs)])
     labelled = ~np.isnan(truth[:, 0])
     expected = (
         1.0 if any(s.loadings.supported.any() for s in model.spaces) else _GAIN_WITHOUT_FACTORS
     )
-    if not labelled.any():
-        return Calibration(expected)
+    count = int(min(labelled.sum(), n_independent or len(labelled)))
+    inflation = 1 + _DOUBTING_ROWS / max(count, 1)
+    if not count:
+        return Calibration(expected, inflation), 0.0
     truth = truth[labelled]
     evidence = np.concatenate([each.evidence for each, _ in pairs], axis=1)[:, labelled]
     gains, losses = np.transpose([model.target.gain(each, truth, expected) for each in evidence])
     best = int(np.argmin(losses + _DEPARTURE_COST * (departures > 0)))
     for each, _ in pairs:
         each.evidence = each.evidence[[best]]
-    inflation = 1.0
     if isinstance(model.target, Numbers):
         inflation = float(np.mean(_error_ratios(evidence[best], truth, gains[best])))
-    return Calibration(float(gains[best]), inflation, float(departures[best]), len(truth))
+    calibration = Calibration(float(gains[best]), inflation, float(departures[best]), count)
+    return calibration, float(losses[best])
 
 
 def _error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
@@ -72,11 +93,39 @@ def _error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
 
 
 def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Calibration:
+    """Calibrate for new domains on common voxels, by leaving out whole domains."""
     domain = part.block.domain
     if len(part.scales) == 1:
         return model.known
     found = refits.left_out(folds_of_domains(domain), part.codes, model.target.evidence)
-    return calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))
+    return calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))[0]
+
+
+def calibrate_if_small(model: FactorModel, space: int, part: Part, found: list[LeftOut]) -> None:
+    """Give a domain with its own voxels and under half the usual rows its own calibration.
+
+    It has learnt less of its noise than the others have, so their confidence is not its own.
+    """
+    if len(part.scales) > 1:
+        return
+    counts = np.array([domain.count for domain in model.domains])
+    domain, target = model.domains[space], model.target
+    count = sum(len(each.rows) for each in found)
+    if isinstance(target, Numbers) and not count and 1 < domain.labelled == domain.count:
+        readout = model.readout(space)  # Too few targets to leave one out: predict their mean.
+        variance = np.linalg.inv(readout.precision + readout.information)[0, 0]
+        domain.gain, domain.inflation = 0.0, float(1 / variance)
+    if 2 * domain.count >= np.average(counts, weights=counts):
+        return
+    if isinstance(target, Classes) and domain.labelled:
+        domain.inflation = 1 + _DOUBTING_ROWS / max(count, 1)
+    if count and model.known.gain:
+        truth = np.vstack([part.codes[each.rows] for each in found])
+        evidence = np.vstack([each.evidence[0] for each in found])
+        gain, _ = target.gain(evidence, truth, model.known.gain * count / (count + _POOLED_ROWS))
+        domain.gain = gain / model.known.gain
+        if isinstance(target, Numbers):
+            domain.inflation = float(np.mean(_error_ratios(evidence, truth, gain)))
 
 
 def make_domains(

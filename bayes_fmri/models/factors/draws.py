@@ -14,6 +14,7 @@ from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.models.factors.model import Domain, FactorModel
 from bayes_fmri.models.factors.readout import Readout, predictive_noise
 from bayes_fmri.models.factors.sharing import factor_names
+from bayes_fmri.models.factors.uncertainty import loadings_sd
 
 # Predictions average over at most this many evenly spaced draws.
 _MOST_DRAWS = 400
@@ -91,28 +92,28 @@ class Layout:
             own[:, group.factors[model.n_targets :]] = group.link.weights
         return weights
 
-    def maps(self, s: int) -> xr.Dataset:
-        """Loadings and inclusion probabilities of every feature of space ``s``."""
-        space = self.model.spaces[s]
-        own = {
-            "loadings": space.loadings.mean * space.voxels.sd,
-            "inclusion": space.loadings.inclusion,
-        }
-        maps = xr.Dataset(coords={"factor": factor_names(self.model), "feature": self.names[s]})
-        for name, values in own.items():
-            full = np.zeros((self.model.n_factors, len(self.names[s])))
-            full[space.factors] = space.voxels.spread(values)
-            maps[name] = ("factor", "feature"), full
-        return maps
+    def map(self, s: int, name: str) -> xr.DataArray:
+        """The ``loadings``, ``loadings_sd`` or ``inclusion`` of every feature of space ``s``."""
+        space, fit = self.model.spaces[s], self.model.spaces[s].loadings
+        if name == "inclusion":
+            values = fit.inclusion
+        else:
+            values = fit.mean if name == "loadings" else loadings_sd(self.model, s)
+            values = values * space.voxels.sd
+        full = np.zeros((self.model.n_factors, len(self.names[s])))
+        full[space.factors] = space.voxels.spread(values)
+        coords = {"factor": factor_names(self.model), "feature": self.names[s]}
+        return xr.DataArray(full, coords, list(coords), name)
 
     def estimates(self) -> xr.Dataset:
         """The fast path's values of the posterior's variables."""
         fits = [space.loadings for space in self.model.spaces]
         sd = self.per_voxel([space.voxels.sd for space in self.model.spaces])
+        spread = [loadings_sd(self.model, s) for s in range(len(fits))]
         dims = ("factor", "feature")
         variables = {
             "loadings": (dims, self.gather([fit.mean for fit in fits]) * sd),
-            "loadings_sd": (dims, np.sqrt(self.gather([fit.variance for fit in fits])) * sd),
+            "loadings_sd": (dims, self.gather(spread) * sd),
             "sigma": ("feature", self.per_voxel([fit.precision**-0.5 for fit in fits]) * sd),
             "weights": (("group", "target", "factor"), self.weights()),
         }

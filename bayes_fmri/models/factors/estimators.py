@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import stdtrit
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.model import Calibration, Domain
@@ -45,8 +44,10 @@ class SparseFactorRegressor(RegressorMixin, SampledFactorModel):  # type: ignore
         ``n_domains``, ``variance_share`` and ``domains``.
     variance_explained_ : DataFrame, (domain, factor)
         Each factor's share of the average voxel's variance; 0 where it is off.
-    loadings_, inclusion_ : DataArray, (factor, feature), or a dict of them by key
-        Posterior mean loadings in the input's units, and each one's probability of the slab.
+    loadings_, loadings_sd_, inclusion_ : DataArray, (factor, feature), or a dict of them by key
+        Posterior means and SDs in the input's units, and each loading's probability of the slab.
+    n_unlabelled_ : int
+        The training rows whose target was missing.
     objective_ : ndarray
         The evidence lower bound after each step.
     n_iter_ : int
@@ -94,6 +95,8 @@ class SparseFactorRegressor(RegressorMixin, SampledFactorModel):  # type: ignore
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, domains: Any = None) -> float:
         """Return R^2 over the rows that have a target."""
+        from sklearn.metrics import r2_score
+
         return self._score(r2_score, self.predict(X, domains), y, sample_weight)
 
     def _moments(self, evidence: Array, domain: Domain, calibration: Calibration) -> Array:
@@ -175,10 +178,14 @@ class SparseFactorClassifier(ClassifierMixin, SampledFactorModel):  # type: igno
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, domains: Any = None) -> float:
         """Return the accuracy over the rows that have a label."""
+        from sklearn.metrics import accuracy_score
+
         return self._score(accuracy_score, self.predict(X, domains), y, sample_weight)
 
-    def _log_probabilities(self, evidence: Array, _: Domain, calibration: Calibration) -> Array:
-        scores = self._classes().log_probabilities(evidence, calibration.gain)
+    def _log_probabilities(
+        self, evidence: Array, domain: Domain, calibration: Calibration
+    ) -> Array:
+        scores = self._classes().log_probabilities(evidence, calibration.gain, 1 / domain.inflation)
         return np.asarray(np.logaddexp.reduce(scores, axis=0) - np.log(len(scores)))
 
     def _classes(self) -> Classes:

@@ -12,34 +12,62 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.factors.ascent import State, flip_factors, select_factors
-from bayes_fmri.models.factors.calibration import (
-    Refits,
-)
+from bayes_fmri.models.factors.calibration import Refits
 from bayes_fmri.models.factors.confidence import (
     calibrate,
+    calibrate_if_small,
     calibrate_unseen,
     departures_to_try,
     left_out_within,
     make_domains,
 )
 from bayes_fmri.models.factors.inputs import Examples, Ties, tie_rows, unit_codes
-from bayes_fmri.models.factors.model import (
-    FactorModel,
-    Group,
-    Space,
-    population,
-)
+from bayes_fmri.models.factors.model import FactorModel, Group, Space, population
 from bayes_fmri.models.factors.parts import Part, levelled_codes, make_problem, prepare
 from bayes_fmri.models.factors.pooling import pool_priors
 from bayes_fmri.models.factors.problem import split_by
 from bayes_fmri.models.factors.solver import Ascent, Settings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Classes, Numbers, excess_variance
 
+# Left-out log loss, in all and per row, that a fit must save to overrule the user's stimulus ids.
+_UNTYING_COST, _UNTYING_COST_PER_ROW = 3.0, 0.02
+# With this share of max_factors in use, tied domains may have had no room for their own.
+_CROWDED = 0.8
+
 
 def fit_model(
     examples: Examples, target: Classes | Numbers, merged: bool, settings: Settings
 ) -> FactorModel:
-    """Fit every domain of ``examples``."""
+    """Fit every domain of ``examples``. If they were ``merged``, the table's runs hold them."""
+    model, loss = _fit(examples, target, merged, settings)
+    if _ties_may_hurt(model, settings):
+        tables = [replace(table, stimuli=None) for table in examples.tables]
+        untied, untied_loss = _fit(replace(examples, tables=tables), target, merged, settings)
+        if untied_loss + _UNTYING_COST + _UNTYING_COST_PER_ROW * model.known.count < loss:
+            warnings.warn(
+                "The stimulus ids were set aside: left-out rows are predicted better without "
+                "them, because much of the variance does not follow the stimuli.",
+                stacklevel=4,
+            )
+            return untied
+    return model
+
+
+def _ties_may_hurt(model: FactorModel, settings: Settings) -> bool:
+    """Whether tied domains may lack a factor for what is their own, such as motion."""
+    sizes = [len(group.factors) - model.n_targets for group in model.groups if group.stimuli]
+    if not sizes or len(model.domains) == 1:
+        return False
+    if len(model.spaces) == 1:
+        return True
+    needed = any(domain.labelled < 2 for domain in model.domains)
+    return not needed and max(sizes) >= _CROWDED * settings.max_factors
+
+
+def _fit(
+    examples: Examples, target: Classes | Numbers, merged: bool, settings: Settings
+) -> tuple[FactorModel, float]:
+    """Return the model and its left-out log loss."""
     ties = tie_rows(examples.tables)
     parts = prepare(examples, range(len(examples.tables)), ties, target, settings)
     target = target.oriented([part.block for part in parts], [part.codes for part in parts])
@@ -49,7 +77,7 @@ def fit_model(
     known, deviations = unit_codes(ties, [part.codes for part in parts])
 
     if len(examples.labels) > 1 and ties.keys and ties.n_units == sum(map(len, ties.units)):
-        warnings.warn("No stimulus id occurs in two domains, so they tie nothing.", stacklevel=4)
+        warnings.warn("No stimulus id occurs in two domains, so they tie nothing.", stacklevel=5)
     members = _tied_tables(ties)
     problems = [make_problem(parts, tables, known, deviations) for tables in members]
     jobs = threads_for([part.block for part in parts], settings)
@@ -71,17 +99,27 @@ def fit_model(
         model.spaces = [model.spaces[at] for at in order]
         refits = [refits[at] for at in order]
         left_out = map_threads(
-            lambda t: left_out_within(model, refits[t], parts[t]), range(len(parts)), jobs
+            lambda t: left_out_within(model, refits[t], parts[t], common, settings),
+            range(len(parts)),
+            jobs,
         )
-    model.known = calibrate(model, left_out, [p.codes for p in parts], departures_to_try(parts[0]))
+    codes = [part.codes for part in parts]
+    most = len(np.unique(parts[0].runs)) if merged and parts[0].runs is not None else None
+    model.known, loss = calibrate(model, left_out, codes, departures_to_try(parts[0]), most)
+    model.unseen = calibrate_unseen(model, refits[0], parts[0])
+    if (
+        not model.known.count
+    ):  # No domain can spare a row, but whole domains may have been left out.
+        model.known = model.unseen
     for space, (part, each, found) in enumerate(zip(parts, refits, left_out, strict=True)):
         model.domains += make_domains(model, space, part, each, found)
-    model.unseen = calibrate_unseen(model, refits[0], parts[0])
+    for space, (part, found) in enumerate(zip(parts, left_out, strict=True)):
+        calibrate_if_small(model, space, part, found)
     longest = max(len(run.history) for run in runs)
     histories = [np.pad(run.history, (0, longest - len(run.history)), "edge") for run in runs]
     model.objective = np.sum(histories, axis=0).tolist()
     model.converged = all(run.converged for run in runs)
-    return model
+    return model, loss
 
 
 def _tied_tables(ties: Ties) -> list[Array]:

@@ -14,11 +14,13 @@ from bayes_fmri._runtime.estimator import Estimator
 from bayes_fmri.data.domains import (
     Effects,
     Label,
+    Origin,
     check_row_order,
     domain_names,
     encode,
     label_columns,
     read_domains,
+    read_origins,
 )
 from bayes_fmri.data.features import check_features, refuse_infinity
 from bayes_fmri.models.factors.problem import some_voxels, split_by
@@ -59,16 +61,6 @@ class Table:
         """Each domain's row numbers."""
         return {d: at for d, at in enumerate(split_by(self.domain)) if len(at)}
 
-    def filled(self, fallback: Array | None = None) -> "Table":
-        """Replace NaN by the voxel's mean in the domain, or else by ``fallback`` or its mean."""
-        if not self.has_gaps:
-            return self
-        frame = pd.DataFrame(self.rows)
-        frame = frame.fillna(frame.groupby(self.domain).transform("mean"))
-        rest = frame.mean().fillna(0).to_numpy() if fallback is None else fallback
-        rows = np.where(frame.isna(), rest.astype(self.rows.dtype), frame)
-        return replace(self, rows=np.ascontiguousarray(rows), has_gaps=False)
-
 
 @dataclass
 class Examples:
@@ -83,6 +75,8 @@ class Examples:
     keys : list, or None unless the input was a mapping
     columns : dict
         The ``Columns`` of each key's label.
+    origins : list of tuple
+        Each domain's study or site, where that is not among the effects.
     """
 
     tables: list[Table]
@@ -90,6 +84,7 @@ class Examples:
     labels: list[Label]
     keys: list[Any] | None
     columns: dict[Label, Columns]
+    origins: list[Origin]
 
     def like_input(self, values: list[Any]) -> Any:
         """Return one result per table, in the form in which the tables came."""
@@ -131,7 +126,7 @@ def read_examples(
     table = _read_table(estimator, X, y, stimuli, reset)
     found = read_domains(X, domains, len(table.rows), effects)
     table = replace(table, domain=found.codes, runs=found.columns.get("run"))
-    return Examples([table], found.effects, found.labels, None, {})
+    return Examples([table], found.effects, found.labels, None, {}, read_origins(found))
 
 
 def _read_mapping(
@@ -171,7 +166,7 @@ def _read_mapping(
             message = str(error).replace("Columns is", "the model is")
             raise ValueError(f"For {_describe(effects, label)}: {message}") from None
         tables.append(replace(table, domain=table.domain + d))
-    return Examples(tables, effects, labels, keys, columns)
+    return Examples(tables, effects, labels, keys, columns, [])
 
 
 def _read_table(holder: Any, X: Any, y: Any, stimuli: Any, reset: bool) -> Table:
@@ -189,7 +184,7 @@ def _per_row(X: Any, values: Any, name: str, n_rows: int) -> Array | None:
     if values is None:
         return None
     check_row_order(X, values, name)
-    if isinstance(values, list | tuple):
+    if isinstance(values, list | tuple | np.ma.MaskedArray):
         values = pd.DataFrame(values).squeeze("columns")  # Keeps NaN among strings missing.
     column = np.asarray(values)
     if column.ndim != 1:

@@ -99,9 +99,11 @@ class Domain:
     labelled, total : int and float
         The number and the sum of its targets.
     inflation : float
-        Squared error of a continuous target's predictions, over what the model expects.
+        See ``Calibration``.
     own : OwnEffect, or None unless its target loadings depart from common ones
         Of its rows less the population's mean row.
+    gain : float
+        Its own factor on ``Calibration.gain``.
     """
 
     space: int
@@ -115,6 +117,7 @@ class Domain:
     total: float = 0.0
     inflation: float = 1.0
     own: OwnEffect | None = None
+    gain: float = 1.0
 
 
 @dataclass
@@ -126,7 +129,8 @@ class Calibration:
     gain : float
         The factor on predictions of a number, or on the log likelihoods of classes.
     inflation : float
-        Squared error of a number's predictions, over what the model expected.
+        Squared error of a number's predictions, over what the model expected. Class
+        probabilities get the weight ``1 / inflation``, and the class priors the rest.
     departure : float
         See ``DomainReadout.believe``.
     count : int

@@ -7,6 +7,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Examples, Table, Ties
 from bayes_fmri.models.factors.problem import Block, Problem, make_block, some_voxels, split_by
 from bayes_fmri.models.factors.solver import Settings
@@ -48,7 +49,7 @@ def prepare(
     require_memory(6.0 * size, "The standardised copy of X", "Fit fewer voxels or subjects.")
 
     def one(t: int) -> Part:
-        table = examples.tables[t].filled()
+        table = filled(examples.tables[t])
         domain = table.domain - table.domain.min()
         scales = domain_scales(table.rows, domain)
         block = make_block(table.rows, domain, ties.units[t], scales)

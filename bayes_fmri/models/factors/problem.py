@@ -6,6 +6,7 @@ it is a single row, or the rows of several domains that show the same stimulus.
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -151,7 +152,8 @@ def distinct_rows(flags: Array) -> tuple[Array, Array]:
 
 def split_by(groups: Array) -> list[Array]:
     """Return the rows of group 0, of group 1, and so on."""
-    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    order, ends = np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups)).tolist()
+    return [order[start:end] for start, end in pairwise([0, *ends])]
 
 
 class Problem:
@@ -172,9 +174,10 @@ class Problem:
     ----------
     spans : list of slice
         Each block's domains among all the problem's domains.
-    members : ndarray, (n_patterns, n_domains)
+    members : sparse array, (n_patterns, n_domains)
         Units with the same domains and the same known factors form a pattern, and share a
         posterior covariance. This is 1 for the domains of each pattern.
+    block_members : list of sparse array, (n_block_domains, n_patterns)
     observed : ndarray of bool, (n_patterns, n_given)
     labelled : ndarray of bool, (n_patterns,)
     pattern_units : list of ndarray
@@ -190,13 +193,17 @@ class Problem:
         self.to_units = [summing_matrix(block.units, self.n_units) for block in blocks]
         self.to_domains = [summing_matrix(block.domain, len(block.means)) for block in blocks]
 
-        present = np.zeros((self.n_units, self.n_domains), bool)
-        for block, span in zip(blocks, self.spans, strict=True):
-            present[block.units, span.start + block.domain] = True
-        flags = np.hstack([present, ~np.isnan(known)])
-        distinct, self.pattern = distinct_rows(flags)
-        self.members = distinct[:, : self.n_domains].astype(float)
-        self.observed = distinct[:, self.n_domains :]
+        pairs = zip(self.to_units, self.to_domains, strict=True)
+        present = sparse.hstack([units @ domains.T for units, domains in pairs], format="csr")
+        flags = sparse.hstack([present, sparse.csr_array(~np.isnan(known))], format="csr")
+        # A sum of random 64-bit numbers names a set of flags, without a dense row for each unit.
+        names = np.random.default_rng(0).integers(2**64, size=flags.shape[1], dtype=np.uint64)
+        _, first, self.pattern = np.unique(
+            flags.astype(np.uint64) @ names, return_index=True, return_inverse=True
+        )
+        self.members = present[first]
+        self.block_members = [self.members[:, span].T.tocsr() for span in self.spans]
+        self.observed = ~np.isnan(known[first])
         self.labelled = self.observed[:, 0].copy()
         self.observed[:, : self.n_targets] = True
         self.pattern_counts = np.bincount(self.pattern)

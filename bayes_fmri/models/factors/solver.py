@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from bayes_fmri._runtime.kernels import thread_count
 from bayes_fmri.models.factors import births, moves
 from bayes_fmri.models.factors.ascent import State, ascend
@@ -120,6 +122,10 @@ def scout(problem: Problem, settings: Settings, link: Link | None = None) -> lis
     starts = starting_states(problem, settings.max_factors, link, settings.n_jobs)
     for s in range(len(starts)):
         for _ in range(2):
+            # The fit's memory peaks here, so let go of what the step does not read.
+            starts[s].statistics = []
+            for loadings in starts[s].loadings:
+                loadings.inclusion = np.empty(0)
             starts[s] = ascend(problem, starts[s], settings.n_jobs, rounds=8)
         starts[s] = next(moves.drop_unsupported(problem, starts[s]), starts[s])
     return starts

@@ -118,8 +118,15 @@ def _components(block: Block, sketch: _Sketch, explained: Array, most: int) -> _
     rows = np.maximum(block.dof - np.trace(explained) - np.arange(most), 1)
     columns = n_voxels - np.arange(most)
     left = block.squares.sum() - np.sum(explained * sketch.gram) - np.cumsum(values) + values
-    edge = left[:most] / (rows * columns) * (np.sqrt(rows) + np.sqrt(columns)) ** 2
-    n_clear = int(np.max(np.flatnonzero(values[:most] > edge), initial=-1)) + 1
+    reach = (1 + np.sqrt(columns / rows)) ** 2
+    clear = values[:most] > left[:most] / columns * reach
+    if block.dof > n_voxels:
+        # Many rows resolve the voxels' unequal noise, so judge a component by its own voxels'.
+        squares = np.square(vectors[:, :most].T @ sketch.data)
+        noise = block.squares - np.square(explained @ sketch.data).sum(axis=0)
+        noise = np.sum(squares * (noise - np.cumsum(squares, axis=0) + squares), axis=1)
+        clear &= np.logical_and.accumulate(values[:most] ** 2 > noise * reach)
+    n_clear = int(np.max(np.flatnonzero(clear), initial=-1)) + 1
     vectors = vectors[:, : min(n_clear + _SPARES, most)]
     root = np.sqrt(max(block.dof, 1))
     loadings = (vectors.T / root).astype(sketch.data.dtype) @ sketch.data

@@ -1,8 +1,8 @@
 """The exact sufficient statistics that the PyMC model needs.
 
 With the factors integrated out, the units that have the same domains and the same labelling are
-draws from one Gaussian. Only their scatter matrix matters, so the triangular factor of a QR
-decomposition can stand in for their rows.
+draws from one Gaussian. Only their scatter matrix matters, so a square root of it can stand in
+for their rows.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel
 from bayes_fmri.models.factors.parts import levelled_codes
@@ -70,7 +71,9 @@ def summarise(
     model: FactorModel, tables: list[Table], positions: Array, voxels: list[Array]
 ) -> Summary:
     """Compress ``tables``, whose domains are at ``positions`` in the model, on ``voxels``."""
-    ties, tables = tie_rows(tables), [table.filled() for table in tables]
+    if not any(group.stimuli for group in model.groups):
+        tables = [replace(table, stimuli=None) for table in tables]
+    ties, tables = tie_rows(tables), [filled(table) for table in tables]
     levels = np.array([domain.level for domain in model.domains])[positions]
     known, deviations = unit_codes(
         ties, [levelled_codes(model.target, table, levels[table.domain]) for table in tables]
@@ -97,7 +100,7 @@ def summarise(
     for members, units in zip(flags[:, :-1], split_by(pattern), strict=True):
         inside = [(v, views[v], row_of[units, v]) for v in np.flatnonzero(members).tolist()]
         columns_of = [np.hstack([view.deviations[at], view.rows[at]]) for _, view, at in inside]
-        factor = np.linalg.qr(np.hstack([np.nan_to_num(known[units]), *columns_of]), mode="r")
+        factor = _stand_in(np.hstack([np.nan_to_num(known[units]), *columns_of]))
         edges = np.cumsum([n_targets, *(each.shape[1] for each in columns_of)])[:-1]
         own_codes, *parts = np.hsplit(factor, edges)
         numbers = n_units + np.arange(len(factor))
@@ -115,6 +118,15 @@ def summarise(
         flags[:, -1],
         np.bincount(pattern),
     )
+
+
+def _stand_in(rows: Array) -> Array:
+    """Return rows with the same scatter matrix, and no more of them than there are columns."""
+    if len(rows) < 3 * rows.shape[1]:
+        return np.asarray(np.linalg.qr(rows, mode="r"))
+    scatter = rows.T @ rows
+    values, vectors = np.linalg.eigh(scatter)
+    return np.asarray((vectors * np.sqrt(np.maximum(values, 0))).T * (np.diag(scatter) > 0))
 
 
 def _stacked(views: list[View]) -> View:

@@ -79,10 +79,11 @@ class Classes:
         penalty = np.sum(self.codes @ gained * self.codes, axis=1) / 2
         return np.asarray(belief.mean[:, :n_targets] @ precision @ self.codes.T - penalty)
 
-    def log_probabilities(self, evidence: Array, gain: float) -> Array:
-        """Combine tempered ``evidence`` with the class priors."""
+    def log_probabilities(self, evidence: Array, gain: float, trust: float) -> Array:
+        """Combine tempered ``evidence`` with the class priors, which keep ``1 - trust``."""
         with np.errstate(divide="ignore"):
-            return np.asarray(log_softmax(gain * evidence + np.log(self.prior), axis=-1))
+            scores = log_softmax(gain * evidence + np.log(self.prior), axis=-1) + np.log(trust)
+            return np.asarray(np.logaddexp(scores, np.log(self.prior * (1 - trust))))
 
     def gain(self, evidence: Array, codes: Array, expected: float) -> tuple[float, float]:
         """The best tempering of left-out rows, under a log-normal prior, and their log loss."""
@@ -146,7 +147,7 @@ class Numbers:
     def gain(self, evidence: Array, codes: Array, expected: float) -> tuple[float, float]:
         """The slope of left-out targets on predictions, with prior SD 1/2, and their log loss."""
         predicted = evidence[:, 0]
-        weight = 4 * np.sum((codes[:, 0] - predicted) ** 2) / max(len(codes), 1) + 1e-12
+        weight = 4 * min(np.mean((codes[:, 0] - predicted) ** 2), np.mean(codes**2)) + 1e-12
         slope = max(
             (predicted @ codes[:, 0] + weight * expected) / (predicted @ predicted + weight), 0
         )

@@ -10,7 +10,8 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.data.domains import check_spelling
 from bayes_fmri.models.factors import fitting
-from bayes_fmri.models.factors.confidence import left_out_within, make_domains
+from bayes_fmri.models.factors.confidence import calibrate_if_small, left_out_within, make_domains
+from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Examples, Table, tie_rows, unit_codes
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
 from bayes_fmri.models.factors.model import Domain, FactorModel, plain_excess
@@ -76,8 +77,9 @@ def _add_own_voxels(model: FactorModel, examples: Examples, settings: Settings) 
             moment = linalg.block_diag(group.moment, group.count * np.eye(len(numbers)))
             factors = np.append(group.factors, numbers)
             refits = fitting.add_space(model, run, 0, part, tied, factors, (moment, group.count))
-        found = left_out_within(model, refits, part)
+        found = left_out_within(model, refits, part, common, settings)
     model.domains += make_domains(model, len(model.spaces) - 1, part, refits, found)
+    calibrate_if_small(model, len(model.spaces) - 1, part, found)
     model.converged = model.converged and run.converged
 
 
@@ -93,7 +95,7 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
     """Move a domain's means to take in new rows and, if ``refit``, update its loadings."""
     old = model.domains[position]
     space = model.spaces[old.space]
-    table = table.filled(space.voxels.spread(model.anchor(old)[0] * space.voxels.sd * old.scale))
+    table = filled(table, space.voxels.spread(model.anchor(old)[0] * space.voxels.sd * old.scale))
     data = space.voxels.standardise(table.rows) / old.scale
     codes = levelled_codes(model.target, table, 0.0)
     labelled = ~np.isnan(codes[:, 0])

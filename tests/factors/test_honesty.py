@@ -1,0 +1,99 @@
+"""Data on which a factor model could be sure and wrong."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import log_loss
+
+from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
+from models.factors_planted_data import plant, stack
+
+
+def shared_noise(rng, n_rows, n_voxels=200, n_factors=6):
+    factors = rng.normal(size=(n_rows, n_factors)) @ rng.normal(size=(n_factors, n_voxels))
+    return 0.6 * factors + rng.normal(size=(n_rows, n_voxels))
+
+
+def test_a_label_per_subject_is_not_learnt_from_the_subjects_offsets():
+    rng = np.random.default_rng(0)
+    subject = np.repeat(np.arange(120), 8)
+    X, y = rng.normal(size=(120, 100))[subject] + rng.normal(size=(960, 100)), subject % 2
+    train = subject < 20
+    model = SparseFactorClassifier().fit(X[train], y[train], subject[train])
+    assert log_loss(y[~train], model.predict_proba(X[~train], subject[~train])) < np.log(2) + 0.1
+
+
+@pytest.mark.parametrize("n_rows", [4, 8, 16])
+@pytest.mark.parametrize("cohort", [False, True])
+def test_a_few_trials_of_correlated_noise_earn_no_confidence(n_rows, cohort):
+    rng, y, losses = np.random.default_rng(0), np.arange(200) % 4, []
+    for seed in range(3):
+        model, X = SparseFactorClassifier(), shared_noise(np.random.default_rng(seed), 200)
+        if cohort:
+            model.fit(
+                {"s1": shared_noise(rng, 200) + 0.5 * rng.normal(size=(4, 200))[y]}, {"s1": y}
+            )
+        model.partial_fit({"s2": X[:n_rows]}, {"s2": y[:n_rows]})
+        losses.append(log_loss(y[20:], model.predict_proba({"s2": X[20:]})["s2"]))
+    assert np.mean(losses) < np.log(4) + 0.35
+
+
+@pytest.mark.parametrize("n_rows", [3, 16])
+def test_a_subject_with_few_trials_does_not_borrow_the_cohorts_precision(n_rows):
+    found = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        y = rng.normal(size=300)
+        X = [shared_noise(rng, 300) + 0.15 * np.outer(y, rng.normal(size=200)) for _ in range(2)]
+        model = SparseFactorRegressor().fit({"s1": X[0]}, {"s1": y})
+        model.partial_fit({"s2": X[1][:n_rows]}, {"s2": y[:n_rows]})
+        lower, upper = model.predict_interval({"s2": X[1][20:]})["s2"].T
+        score = model.score({"s2": X[1][20:]}, {"s2": y[20:]})
+        found.append([score, np.mean((lower < y[20:]) & (y[20:] < upper))])
+    assert (np.mean(found, axis=0) > [-0.3, 0.8]).all()
+
+
+@pytest.mark.parametrize("by_subject", [False, True])
+def test_gaps_in_training_neither_make_factors_nor_stretch_predictions(by_subject):
+    keys, rng = [("A", f"s{d}") for d in range(8)], np.random.default_rng(0)
+    switches = np.ones((8, 3), bool)
+    data = plant(
+        0, 50, 200, switches=switches, keys=keys, tied=False, common_voxels=True, density=0.2
+    )
+    for rows in data.X.values():
+        rows += np.where(rng.random(200 if by_subject else rows.shape) < 0.3, np.nan, 0)
+    model = SparseFactorRegressor().fit(*stack(data.X, data.y))
+    X, y, domains = stack(data.X_test, data.y_test)
+    assert model.n_factors_ == 3
+    assert np.polyfit(model.predict(X, domains), y, 1)[0] == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("common_voxels", [False, True])
+def test_stimulus_ids_are_set_aside_if_they_cost_accuracy(common_voxels):
+    rng = np.random.default_rng(0)
+    y, loadings = rng.normal(size=80), rng.normal(size=(6, 5, 60)) * [[0.4], [1], [1], [1], [1]]
+    X = {
+        ("A", f"s{d}"): np.c_[y, rng.normal(size=(80, 4))] @ loadings[0 if common_voxels else d]
+        + rng.normal(size=(80, 60))
+        for d in range(6)
+    }
+    data, stimuli = (X, dict.fromkeys(X, y), None), dict.fromkeys(X, np.arange(80))
+    if common_voxels:
+        data, stimuli = stack(*data[:2]), np.tile(np.arange(80), 6)
+    with pytest.warns(UserWarning, match="stimulus ids were set aside"):
+        model = SparseFactorRegressor(max_factors=6).fit(*data, stimuli=stimuli)
+    untied = SparseFactorRegressor(max_factors=6).fit(*data)
+    pd.testing.assert_frame_equal(model.variance_explained_, untied.variance_explained_)
+
+
+def test_stimulus_ids_that_fit_common_voxels_are_kept():
+    data = plant(0, 60, 100, switches=np.ones((4, 3), bool), common_voxels=True, density=0.2)
+    stimuli = np.concatenate(list(data.stimuli.values()))
+    model = SparseFactorRegressor().fit(*stack(data.X, data.y), stimuli=stimuli)
+    assert len(model.model_.groups[0].stimuli) == 60
+
+
+def test_many_rows_do_not_turn_single_voxels_into_factors():
+    data = plant(0, 3000, 40, switches=np.ones((1, 4), bool), density=0.3)
+    model = SparseFactorRegressor().fit(data.X, data.y)
+    assert model.n_factors_ == 4 and model.n_iter_ < 40
