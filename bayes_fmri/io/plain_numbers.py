@@ -4,16 +4,17 @@ import unicodedata
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.io.tables import MISSING, split_cells
+from bayes_fmri.io.tables import MISSING, Cells, split_cells
 
 _HEAD_LINES = 6
+_SMALL_BYTES = 30_000  # NumPy has read these before Arrow has woken its reading thread.
 
 
 class PlainNumbers(NamedTuple):
@@ -29,30 +30,39 @@ def read_plain_numbers(path: Path, has_header: Callable[[Array], bool]) -> Plain
     try:
         with path.open(encoding="utf-8-sig") as file:
             head = split_cells(unicodedata.normalize("NFC", "".join(islice(file, _HEAD_LINES))))
+        if len(head.text) < 2:
+            return None
         header = head.text[0] if has_header(head.text) else None
-        names = list(map(str, range(head.text.shape[1])))
         skipped = int(head.lines[0]) - (header is None)
-        with _single_spaced(path) if head.separator == " " else pa.OSFile(str(path)) as stream:
-            table = csv.read_csv(
-                stream,
-                csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=names),
-                csv.ParseOptions(delimiter=head.separator),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.float64()), null_values=list(MISSING)
-                ),
-            )
+        parse = _with_numpy if path.stat().st_size < _SMALL_BYTES else _with_arrow
+        values = parse(path, head, skipped)
     except ValueError:
         return None
-    if len(table) < 2:
-        return None
-    parts = [batch.to_tensor(null_to_nan=True).to_numpy() for batch in table.to_batches()]
-    values = np.concatenate(parts)
     # A row with nothing in it may be a gap in the data or only in the layout.
-    is_plain = not np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any()
-    return PlainNumbers(values, header, skipped + 1) if is_plain else None
+    has_empty_row = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any()
+    if has_empty_row or len(values) < 2 or values.shape[1] != head.text.shape[1]:
+        return None
+    return PlainNumbers(values, header, skipped + 1)
 
 
-def _single_spaced(path: Path) -> Any:
-    """Columns aligned with runs of spaces, as Arrow can split them."""
-    lines = path.read_bytes().splitlines()
-    return pa.BufferReader(b"\n".join(b" ".join(line.split()) for line in lines))
+def _with_numpy(path: Path, head: Cells, skipped: int) -> Array:
+    separator = head.separator.strip(" ") or None
+    with path.open(encoding="utf-8-sig") as file:
+        return np.loadtxt(file, comments=None, delimiter=separator, skiprows=skipped, ndmin=2)
+
+
+def _with_arrow(path: Path, head: Cells, skipped: int) -> Array:
+    content = path.read_bytes()
+    if head.separator == " ":  # Arrow splits at every space, so aligned columns keep one each.
+        content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
+    names = list(map(str, range(head.text.shape[1])))
+    table = csv.read_csv(
+        pa.BufferReader(content),
+        csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=names),
+        csv.ParseOptions(delimiter=head.separator),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.float64()), null_values=list(MISSING)
+        ),
+    )
+    parts = [batch.to_tensor(null_to_nan=True).to_numpy() for batch in table.to_batches()]
+    return np.concatenate(parts)

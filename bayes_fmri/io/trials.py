@@ -119,7 +119,7 @@ def read_trials(
         A table per run with a row per volume. "auto" takes fMRIPrep's where there are any.
     confound_columns : sequence of str, optional
         Names or wildcards. By default six motion parameters, ``csf`` and ``white_matter`` from
-        an fMRIPrep table, and every column of any other.
+        fMRIPrep's whole table, and every column of any other, such as a selection from it.
     global_signal : bool, default False
         Also regress out the confounds' ``global_signal``, or else the mean over the features.
     max_fd : float, optional

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_fmri import mining
 from bayes_fmri.io.results import write_tsv
 from bayes_fmri.io.scans import read_scans
 from bayes_fmri.jobs import figures
 from bayes_fmri.jobs.output import log, results_folder
-from bayes_fmri.mining import TransientFeatures, lamina, mine_groups
 
 
 def run_mine(
@@ -43,15 +43,17 @@ def run_mine(
         rule: dict[str, Any] = {"window": window, "step": step, "threshold": threshold}
         rule |= {"min_support": min_support, "max_size": max_size, "n_jobs": n_jobs}
         test: dict[str, Any] = {"null": True, "n_surrogates": surrogates} if surrogates else {}
-        groups = mine_groups(scans, top_k=top_k, random_state=seed, **rule, **test)
+        groups = mining.mine_groups(scans, top_k=top_k, random_state=seed, **rule, **test)
         log.info("Found %d groups", len(groups))
         _write_groups(groups.reset_index(drop=True).rename_axis("group"), folder)
         if min_length is not None:
             log.info("Finding intervals")
-            write_tsv(lamina(scans, min_length, threshold, n_jobs=n_jobs), folder / "intervals.tsv")
+            write_tsv(
+                mining.lamina(scans, min_length, threshold, n_jobs=n_jobs), folder / "intervals.tsv"
+            )
         if features:
             log.info("Computing features")
-            transformer = TransientFeatures(features=features, min_length=min_length, **rule)
+            transformer = mining.TransientFeatures(features=features, min_length=min_length, **rule)
             table = transformer.fit_transform(scans).reset_index(drop=True)
             write_tsv(table.rename_axis("scan"), folder / "features.tsv")
             transformer.save(folder / "features.nc")

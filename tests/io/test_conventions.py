@@ -133,3 +133,18 @@ def test_two_studies_are_not_both_called_fmriprep(tmp_path):
 def test_a_region_that_no_file_has_is_refused(tmp_path):
     with pytest.raises(ValueError, match="No file has the region 'E'"):
         read_scans(make.region_tables(tmp_path), regions=["a", "E"])
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    (path := tmp_path / "table.tsv").touch(mode=0o600)
+    write_tsv(pd.DataFrame({"age": [31]}), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_aligned_columns_and_gaps(tmp_path):
+    (path := tmp_path / "a.1D").write_text(
+        "#  A    B  C\r\n  1.5  -2  n/a\r\n\r\n 3   4e1  nan \r\n"
+    )
+    scans = read_scans(path)
+    assert scans.regions == ("A", "B", "C")
+    np.testing.assert_array_equal(scans[0], [[1.5, -2, np.nan], [3, 40, np.nan]])

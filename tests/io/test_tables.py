@@ -60,9 +60,14 @@ def saved(request, tmp_path):
     return save
 
 
-def test_time_series(saved):
-    scans = read_scans(saved(SERIES))
-    np.testing.assert_array_equal(scans[0], SERIES)
+@pytest.mark.parametrize(
+    "series",
+    [SERIES, SERIES.fillna(0.5), pd.concat([SERIES] * 300, ignore_index=True)],
+    ids=["with a gap", "small", "long"],  # Each has a parser of its own.
+)
+def test_time_series(saved, series):
+    scans = read_scans(saved(series))
+    np.testing.assert_array_equal(scans[0], series)
     assert [region.upper() for region in scans.regions] == ["V1", "AREA 4", "55B"]
 
 
