@@ -116,3 +116,16 @@ def test_calibration_examples_may_have_a_gap_in_every_feature():
     whole, model = HierarchicalGNB().fit(X, y, subject), HierarchicalGNB()
     model.fit_statistics(model.summarize(X, y, subject), [(X, y, subject)])
     assert_allclose(model.predict_proba(X, subject), whole.predict_proba(X, subject))
+
+
+@pytest.mark.parametrize("kind", [HierarchicalGNB, HierarchicalLDA])
+def test_shuffled_volumes_of_blocks_do_not_make_it_overconfident(kind):
+    rng, block = np.random.default_rng(0), np.repeat(np.arange(6 * 32), 8)
+    y, subject, held_out = block % 2, block // 32, block % 32 >= 8
+    X = rng.normal(size=(len(y), 300)) + 0.6 * rng.normal(size=(6 * 32, 300))[block]
+    X += 0.07 * rng.normal(size=(2, 300))[y]
+    train = rng.permutation(np.flatnonzero(~held_out))
+    model = kind().fit(X[train], y[train], subject[train])
+    chances = model.predict_proba(X[held_out], subject[held_out])
+    assert chances.max(axis=1).mean() < np.mean(chances.argmax(axis=1) == y[held_out]) + 0.08
+    assert log_loss(y[held_out], chances) < np.log(2) + 0.02

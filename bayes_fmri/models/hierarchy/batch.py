@@ -63,12 +63,6 @@ class Batch:
         )
 
     @property
-    def runs(self) -> Array | None:
-        """Each example's run as a number, if runs were given."""
-        runs = self.domains.columns.get("run")
-        return None if runs is None else np.unique(runs.astype(str), return_inverse=True)[1]
-
-    @property
     def cells(self) -> Array:
         """Each example's position in the flattened domain x condition grid."""
         return np.asarray(self.domains.codes * len(self.conditions) + self.condition_codes)

@@ -9,6 +9,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.episodes import find_runs
 from bayes_fmri.models.hierarchy.scoring import Examples
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
@@ -73,11 +74,11 @@ class LeftOut:
 def plan_folds(batch: Batch, statistics: CellStatistics, varying: Array) -> list[Fold]:
     """Folds of ``batch``, which is part of ``statistics`` and on its grid. Its order is ignored.
 
-    A domain loses whole runs where runs are given, and otherwise equally many examples of each
+    A domain loses whole runs where there are any, and otherwise equally many examples of each
     class, so that the true class is not the one with fewest examples left.
     """
     position, codes = np.unique(batch.domains.codes, return_inverse=True)
-    cells, runs = batch.cells, batch.runs
+    cells, runs = batch.cells, find_runs(batch, varying)
     order = np.lexsort((*batch.values[:, evenly(np.flatnonzero(varying), 3)].T, cells))
     cells, codes, size = cells[order], codes[order], len(order)
     # Rows are sorted by value, so each cell starts its turns somewhere else: left-out examples

@@ -13,6 +13,7 @@ from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.design import type_codes
+from bayes_fmri.models.hierarchy.episodes import find_runs
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.lda.calibration import Calibration, Evidence, calibrate
 from bayes_fmri.models.lda.covariance import Covariance, Spectrum, damping
@@ -77,8 +78,8 @@ def tune(
     shares_products = plain is not None and is_whole and source.spatial is None
     shape = len(batch.values), len(batch.values) if shares_products else len(varying)
     thorough = shape[0] * shape[1] <= _SMALL_SIZE and (shares_products or min(shape) <= _SMALL_RANK)
-    left_out, plans = [], []
-    for rows, scored in plan_folds(examples, batch.runs, levels, varying, thorough):
+    left_out, plans, runs = [], [], find_runs(batch, system.prior.varying)
+    for rows, scored in plan_folds(examples, runs, levels, varying, thorough):
         counts = statistics.cell_counts
         np.subtract.at(counts, (examples.domains[rows], examples.classes[rows]), 1)
         if (counts > 0).any(axis=0).all():
