@@ -13,7 +13,6 @@ from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.prior import FixedPrior
 from bayes_fmri.models.hierarchy.scoring import Examples, distances, normal_scores
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
-from bayes_fmri.models.hierarchy.system import FittedSystem
 from bayes_fmri.models.hierarchy.tempering import Tempering
 from bayes_fmri.models.hierarchy.units import domain_noise
 
@@ -103,8 +102,7 @@ class HierarchicalGNB(HierarchicalClassifier):
             self._calibrate([self.left_out_, self._score_left_out(batch)])
 
     def _score_left_out(self, batch: Batch) -> LeftOut:
-        system = cast(FittedSystem, self.means_fit_).system
-        folds = Folds(system, batch, self.domain_units_, self.domain_noise_)
+        folds = Folds(self._scorer.system, batch, self.domain_units_, self.domain_noise_)
         if not folds.plans:
             return LeftOut(np.empty((2, 0, len(batch.conditions))), np.empty(0, int), np.empty(0))
         return self._score_folds(folds)
