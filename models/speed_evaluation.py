@@ -1,5 +1,9 @@
 """Time of evaluation, feature transformers and diagnostics, beside what they replace."""
 
+import subprocess
+import sys
+from functools import partial
+
 import arviz as az
 import numpy as np
 from scipy import stats
@@ -22,6 +26,12 @@ STUDIES = {
     "ten times": {"n_subjects": 20, "n_trials": 6, "voxel_size": 3.7},
     "many rows": {"n_subjects": 200, "n_trials": 12, "voxel_size": 30},
 }
+FIRST_RUN = """
+import numpy as np
+from sklearn.naive_bayes import GaussianNB
+from {} import cross_validate
+cross_validate(GaussianNB(), np.random.default_rng(0).normal(size=(200, 300)), np.arange(200) % 2)
+"""
 
 
 def best_seconds(function):
@@ -55,14 +65,19 @@ def decoding(study):
     values, labels = X.to_numpy(), y.factorize()[0]
     by_run = {"groups": study.domains["run"], "cv": model_selection.LeaveOneGroupOut()}
     scoring = ["accuracy", "balanced_accuracy", "roc_auc", "neg_log_loss"]
-    for name, estimator in (("HierarchicalGNB", HierarchicalGNB()), ("GaussianNB", GaussianNB())):
+    selecting = make_pipeline(SelectKBest(k=50), GaussianNB())
+    for name, estimator, given in (
+        ("GaussianNB", GaussianNB(), values),
+        ("SelectKBest and GaussianNB", selecting, values),
+        ("HierarchicalGNB", HierarchicalGNB(), X),  # Its domains travel in the index.
+    ):
         yield race(
             f"cross_validate, {name}",
             size,
-            lambda estimator=estimator: cross_validate(estimator, X, y),
-            "scikit-learn's, GaussianNB",
-            lambda: model_selection.cross_validate(
-                GaussianNB(), values, labels, scoring=scoring, **by_run
+            partial(cross_validate, estimator, X, y),
+            "scikit-learn's",
+            partial(
+                model_selection.cross_validate, estimator, given, labels, scoring=scoring, **by_run
             ),
         )
     yield race(
@@ -132,8 +147,17 @@ def diagnostics():
         )
 
 
+def cold():
+    ours, peer = (
+        seconds(partial(subprocess.run, [sys.executable, "-c", FIRST_RUN.format(name)], check=True))
+        for name in ("bayes_fmri", "sklearn.model_selection")
+    )
+    return [{"ours (s)": ours, "scikit-learn's (s)": peer, "ratio": peer / ours}]
+
+
 if __name__ == "__main__":
     for name, settings in STUDIES.items():
         report(f"Decoding, {name}", decoding(simulate_study(random_state=0, **settings)))
     report("Repeated fits", [*repeated_fits(), *scans_pipeline()])
     report("Diagnostics", diagnostics())
+    report("A new process: import and cross-validate GaussianNB on 200 x 300", cold())

@@ -1,6 +1,6 @@
 """Time of the spatial models: against SpaceNet, against conjugate gradients, and by interface.
 
-Name parts to run only those: ``python -m models.speed_spatial spacenet whole_brain interfaces``.
+Name parts to run only those: ``python -m models.speed_spatial spacenet interfaces``.
 """
 
 import sys
@@ -15,17 +15,29 @@ from nilearn.datasets import load_mni152_brain_mask
 from nilearn.decoding import SpaceNetClassifier
 from scipy import sparse
 from scipy.sparse.linalg import cg
-from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from bayes_fmri import Graph, Parcels
+from bayes_fmri import Graph, Parcels, cross_validate
 from bayes_fmri.data import simulate_study
 from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
-from benchmarks.harness import report, seconds
+from benchmarks.harness import peak_megabytes, report, seconds
 from benchmarks.spatial import Brain, trials
 from models.spatial_cerebellum import load, rows
+
+STUDIES = {
+    "small": {"n_subjects": 8},
+    "usual": {"n_subjects": 16, "voxel_size": 8},
+    "ten times": {"n_subjects": 16, "voxel_size": 3.7, "n_trials": 2},
+    "200 subjects": {"n_subjects": 200, "voxel_size": 12, "n_runs": 2, "n_trials": 2},
+    "12 classes": {
+        "n_subjects": 8,
+        "voxel_size": 10,
+        "n_trials": 1,
+        "conditions": [*"abcdefghijkl"],
+    },
+}
 
 
 def timed(function):
@@ -46,6 +58,9 @@ def race(name, mask, train, test):
         peer = SpaceNetClassifier(penalty="graph-net", mask=mask, n_jobs=-1)
         guess, peer_time = timed(lambda: peer.fit(images, y).predict(new_images))
     row = {"problem": name, "SpaceNet (s)": peer_time, "its accuracy": np.mean(guess == y_new)}
+    # Its masker standardises the test images among themselves; our models see one at a time.
+    odds = (X_new - X.mean(axis=0)) / X.std(axis=0, ddof=1) @ peer.coef_.ravel() + peer.intercept_
+    row["with training scales"] = np.mean((odds > 0) == y_new)
     for label, model in (("GNB", HierarchicalGNB), ("LDA", HierarchicalLDA)):
         guess, own = timed(
             lambda model=model: (
@@ -111,39 +126,51 @@ def whole_brain():
     report("HierarchicalGNB on the MNI mask: 20 subjects, 2 classes, 4 trials of each", results)
 
 
-def jobs(study):
-    X, y, graph = study.X, study.y, Graph.from_mask(study.mask)
-    model = HierarchicalGNB(spatial=graph).fit(X, y)
-    pipeline = make_pipeline(
-        StandardScaler().set_output(transform="pandas"), HierarchicalGNB(spatial=graph)
-    )
+def jobs(study, spatial):
+    X, y = study.X, study.y
+    decoder = partial(HierarchicalGNB, spatial=spatial)
+    model = decoder().fit(X, y)
+    pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), decoder())
     return {
-        "non-spatial GNB": lambda: HierarchicalGNB().fit(X, y),
-        "Normal": lambda: HierarchicalNormal(spatial=graph).fit(X),
-        "GNB": lambda: HierarchicalGNB(spatial=graph).fit(X, y),
-        "LDA": lambda: HierarchicalLDA(spatial=graph).fit(X, y),
-        "100 parcels": lambda: HierarchicalGNB(spatial=Parcels.from_clustering(graph, 100)).fit(
-            X, y
-        ),
+        "HierarchicalNormal.fit": lambda: HierarchicalNormal(spatial=spatial).fit(X),
+        "HierarchicalGNB.fit": lambda: decoder().fit(X, y),
+        "HierarchicalLDA.fit": lambda: HierarchicalLDA(spatial=spatial).fit(X, y),
         "predict": lambda: model.predict(X),
-        "Pipeline, 3 folds": lambda: cross_val_score(pipeline, X, y, cv=3),
-        "1,000 draws, 20 voxels": lambda: model.sample(features=range(20), chains=1),
+        "contrast": lambda: model.contrast("{} - {}".format(*model.classes_)),
+        "cross_validate a Pipeline, 2 folds": lambda: cross_validate(pipeline, X, y, cv=2),
+        "500 draws at 10 voxels": lambda: model.sample(features=range(10), draws=500, chains=1),
     }
 
 
 def interfaces():
-    studies = {
-        "small": {"n_subjects": 8},
-        "usual": {"n_subjects": 16, "voxel_size": 8},
-        "ten times": {"n_subjects": 16, "voxel_size": 3.7, "n_trials": 2},
-        "200 subjects": {"n_subjects": 200, "voxel_size": 12, "n_runs": 2, "n_trials": 2},
-    }
-    results = []
-    for name, settings in studies.items():
+    results, group_maps = [], []
+    for name, settings in STUDIES.items():
         study = simulate_study(**settings, random_state=0)
-        times = {job: seconds(run, 1, warm=name == "small") for job, run in jobs(study).items()}
-        results.append({"study": "{}, {:,} x {:,}".format(name, *study.X.shape), **times})
-    report("Seconds, by interface", results)
+        graph, size = Graph.from_mask(study.mask), "{}, {:,} x {:,}".format(name, *study.X.shape)
+        own, plain = jobs(study, graph), jobs(study, None)
+        parcels = HierarchicalGNB(spatial=Parcels.from_clustering(graph, 100))
+        own["fit with 100 learnt parcels"] = partial(parcels.fit, study.X, study.y)
+        plain["fit with 100 learnt parcels"] = plain["HierarchicalGNB.fit"]
+        for job, run in own.items():
+            peak = peak_megabytes(run)  # This also loads the job's kernels.
+            row = {"study": size, "job": job, "seconds": timed(run)[1], "peak MB": peak}
+            results.append(row | {"non-spatial (s)": seconds(plain[job], 1, name == "small")})
+        ours = next(row["seconds"] for row in results if row["study"] == size)
+        brain = Brain(study.mask.get_fdata(), study.mask.affine[0, 0])
+        peer = timed(partial(smooth_subjects, brain, study.X))[1]
+        group_maps.append(
+            {"study": size, "ours (s)": ours, "smoothing (s)": peer, "ratio": peer / ours}
+        )
+    report("By interface", results)
+    report(
+        "Subject maps: HierarchicalNormal against smoothing at a cross-validated width", group_maps
+    )
+
+
+def smooth_subjects(brain, X):
+    n_subjects = len(X.index.unique("subject"))
+    repeats = X.to_numpy().reshape(n_subjects, -1, X.shape[1]).swapaxes(0, 1)
+    return brain.smooth_by_cross_validation(repeats)
 
 
 if __name__ == "__main__":

@@ -169,13 +169,13 @@ class FieldPosterior:
             return draws
         if len(features) <= _FEW_FEATURES:
             points, vectors = self.basis.restrict(features)
-            roots = np.concatenate(square_root(self.covariance(weights, points)), axis=1)
-            size: tuple[int, ...] = (len(points), len(weights), vectors.shape[1])
-            for part in track(
-                blocks(n_draws, _CHUNK // (roots.shape[1] * len(features))), "Drawing"
-            ):
-                white: Array = rng.standard_normal((part.stop - part.start, *size))
-                draws[part] = roots @ (white @ vectors).reshape(len(white), -1, len(features))
+            roots = square_root(self.covariance(weights, points)).astype(np.float32)
+            vectors = vectors.reshape(-1, len(features)).astype(np.float32)
+            for part in track(blocks(n_draws, _CHUNK // (len(vectors) * len(weights))), "Drawing"):
+                count = (part.stop - part.start) * len(vectors) // len(points)
+                white = rng.standard_normal((len(points), count, len(weights)), dtype=np.float32)
+                mixed = (white @ roots).reshape(len(vectors), -1).T @ vectors
+                draws[part] = mixed.reshape(-1, *shape[1:])
         else:
             size = (len(weights), len(self.scale))
 
