@@ -8,7 +8,7 @@ import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.evaluation.decoders import MODEL, Prediction
-from bayes_fmri.evaluation.examples import Examples, require_columns
+from bayes_fmri.evaluation.examples import Examples, combine, require_columns
 from bayes_fmri.evaluation.metrics import Columns, score_each, score_without_each
 
 LOSSES = ("log_loss", "calibration_error", "rmse")
@@ -90,8 +90,9 @@ def score_groups(predictions: pd.DataFrame, keys: Sequence[str], by: Sequence[st
     groups = pd.concat(
         [predictions[["method", *keys]].reset_index(drop=True), require_columns(labels, by)], axis=1
     )
-    grouped = groups.groupby([*groups], observed=True, dropna=False)
-    codes, methods = grouped.ngroup().to_numpy(), groups["method"].cat.codes.to_numpy()
+    numbered = [pd.factorize(part, True, use_na_sentinel=False)[0] for _, part in groups.items()]
+    codes, methods = combine(*numbered), numbered[0]
+    index = pd.MultiIndex.from_frame(groups.iloc[np.unique(codes, return_index=True)[1]])
     columns, parts = _columns(predictions), []
     for method in np.unique(methods):  # Apart, since one may lack scores that the others have.
         own = codes[methods == method]
@@ -99,7 +100,7 @@ def score_groups(predictions: pd.DataFrame, keys: Sequence[str], by: Sequence[st
         parts.append(
             pd.DataFrame(score_each(_subset(columns, methods == method), own, own.max() + 1))
         )
-    return pd.concat(parts).set_axis(grouped.size().index)
+    return pd.concat(parts).set_axis(index)
 
 
 def score(predictions: pd.DataFrame, within: Array | None = None) -> dict[str, float]:
