@@ -8,13 +8,20 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from sklearn.decomposition import FactorAnalysis
+from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from bayes_fmri import compare_map_mcmc
 from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
 from benchmarks.harness import peak_megabytes, report, seconds
 from models.factors_planted_data import match, plant, stack, support_f1
+
+# Small, usual, ten times the voxels, many tiny subjects, and long scans.
+SHAPES = [(3, 20, 50), (20, 60, 1000), (20, 60, 10_000), (500, 8, 200), (2, 20_000, 100)]
+once = partial(seconds, repeats=1, warm=False)
 
 
 def fit_mofa(views):
@@ -41,7 +48,7 @@ def against_mofa():
     results["bayes_fmri"] = [
         np.hstack([*maps.values()]) for maps in (model.loadings_, model.inclusion_)
     ]
-    times["mofapy2"] = seconds(lambda: results.update(mofapy2=fit_mofa(in_order)), 1, warm=False)
+    times["mofapy2"] = once(lambda: results.update(mofapy2=fit_mofa(in_order)))
     truth, rows = np.hstack([*data.loadings.values()]), []
     for name, (loadings, inclusion) in results.items():
         # mofapy2 switches a factor off in a view through its slab's variance, not its inclusion.
@@ -67,7 +74,7 @@ def scaling():
         model = SparseFactorRegressor()
         fit = partial(model.fit, data.X, data.y, stimuli=data.stimuli if tied else None)
         size = sum(own.nbytes for own in data.X.values()) / 1e6
-        peak, time = peak_megabytes(fit), seconds(fit, 1, warm=False)
+        peak, time = peak_megabytes(fit), once(fit)
         rows.append(
             {
                 "voxels": n_voxels,
@@ -75,7 +82,7 @@ def scaling():
                 "factors": model.n_factors_,
                 "fit s": time,
                 "s per 10,000 voxels": time / n_voxels * 1e4,
-                "predict s": seconds(partial(model.predict, data.X), 1, warm=False),
+                "predict s": once(partial(model.predict, data.X)),
                 "input MB": size,
                 "input + peak, in inputs": 1 + peak / size,
             }
@@ -101,42 +108,60 @@ def common_voxels(n_subjects, n_rows, n_voxels):
     return pd.DataFrame(X, pd.Index(domains["subject"], name="subject")), y
 
 
+def peer():
+    """The same job in scikit-learn, which is told the number of factors and ignores subjects."""
+    return make_pipeline(StandardScaler(), FactorAnalysis(5, rotation="varimax"), RidgeCV())
+
+
 def interfaces():
-    rows = []
-    for shape in [(3, 20, 50), (20, 60, 1000), (20, 60, 10_000), (500, 8, 200), (2, 20_000, 100)]:
+    ours, against = [], []
+    for shape in SHAPES:
         X, y = common_voxels(*shape)
-        old = X.index != "s0"
-        model = SparseFactorRegressor().fit(X[old], y[old])
-        pipeline = make_pipeline(StandardScaler(), SparseFactorRegressor()).set_output(
-            transform="pandas"
+        label = {"subjects x trials x voxels": " x ".join(f"{size:,}" for size in shape)}
+        old, classes = X.index != "s0", pd.qcut(y, 10, labels=False)
+        pipeline = make_pipeline(
+            StandardScaler().set_output(transform="pandas"), SparseFactorRegressor()
         )
+        model, theirs = SparseFactorRegressor().fit(X[old], y[old]), peer()
+        folds = {"X": X, "y": y, "groups": X.index, "cv": GroupKFold(2)}
         calls = {
             "fit": partial(SparseFactorRegressor().fit, X, y),
-            "fit, 10 classes": partial(
-                SparseFactorClassifier().fit, X, pd.qcut(y, 10, labels=False)
-            ),
+            "fit, 10 classes": partial(SparseFactorClassifier().fit, X, classes),
             "predict": partial(model.predict, X),
             "partial_fit": partial(model.partial_fit, X[~old], y[~old]),
-            "Pipeline, 2 folds": partial(
-                cross_val_score, pipeline, X, y, groups=X.index, cv=GroupKFold(2)
-            ),
+            "Pipeline, 2 folds": partial(cross_val_score, pipeline, **folds),
         }
-        times = {name: seconds(call, 1, warm=False) for name, call in calls.items()}
-        label = " x ".join(f"{size:,}" for size in shape)
-        rows.append(
-            {"subjects x trials x voxels": label, **times, "peak MB": peak_megabytes(calls["fit"])}
-        )
-    report("Common voxels, seconds", rows)
+        peers = {
+            "fit": partial(theirs.fit, X, y),
+            "predict": partial(theirs.predict, X),
+            "Pipeline, 2 folds": partial(cross_val_score, peer(), **folds),
+        }
+        times = {name: once(call) for name, call in calls.items()}
+        ours.append(label | times | {"peak MB": peak_megabytes(calls["fit"])})
+        ratios = {name: once(call) / times[name] for name, call in peers.items()}
+        against.append(label | ratios | {"its peak MB": peak_megabytes(peers["fit"])})
+    report("Common voxels, seconds", ours)
+    report("scikit-learn's FactorAnalysis and RidgeCV, times as long as ours", against)
 
 
 def samplers():
     data = plant(0, 100, 30, switches=np.ones((2, 3), bool), density=0.25)
     model = SparseFactorRegressor().fit(data.X, data.y, stimuli=data.stimuli)
-    rows = [{"method": "fast path", "seconds": model.fit_seconds_}]
-    for sampler in ("nutpie", "numpyro"):
-        call = partial(model.sample, sampler=sampler, chains=2, random_state=0)
+    rows = []
+    for sampler in ("numpyro", "nutpie"):
         with warnings.catch_warnings(action="ignore"):
-            rows.append({"method": sampler, "seconds": seconds(call, 1, warm=False)})
+            posterior = model.sample(sampler=sampler, chains=2, random_state=0)
+        comparison = compare_map_mcmc(model, posterior)
+        rows.append(
+            {
+                "sampler": sampler,
+                "seconds": comparison.mcmc_seconds,
+                "times the fit": comparison.mcmc_seconds / comparison.map_seconds,
+                "lowest ESS": comparison.table["min_ess"].min(),
+                "highest R-hat": comparison.table["max_r_hat"].max(),
+                "divergences": comparison.divergences,
+            }
+        )
     report("2 subjects x 100 x 30: 2 chains of 1,000 draws, compilation included", rows)
 
 

@@ -23,6 +23,16 @@ def test_a_label_per_subject_is_not_learnt_from_the_subjects_offsets():
     assert log_loss(y[~train], model.predict_proba(X[~train], subject[~train])) < np.log(2) + 0.1
 
 
+def test_shuffled_volumes_of_blocks_do_not_make_it_overconfident():
+    rng, block = np.random.default_rng(0), np.repeat(np.arange(3 * 32), 8)
+    y, subject, held_out = block % 2, block // 32, block % 32 >= 8
+    X = rng.normal(size=(len(y), 150)) + 0.6 * rng.normal(size=(3 * 32, 150))[block]
+    train = rng.permutation(np.flatnonzero(~held_out))
+    model = SparseFactorClassifier().fit(X[train], y[train], subject[train])
+    chances = model.predict_proba(X[held_out], subject[held_out])
+    assert log_loss(y[held_out], chances) < np.log(2) + 0.1
+
+
 @pytest.mark.parametrize("n_rows", [4, 8, 16])
 @pytest.mark.parametrize("cohort", [False, True])
 def test_a_few_trials_of_correlated_noise_earn_no_confidence(n_rows, cohort):

@@ -146,9 +146,9 @@ def infer_scores(problem: Problem, state: State, n_jobs: int | None = 1) -> Scor
     )
     prior = np.where(problem.labelled[:, None, None], state.link.precision(), np.eye(n_factors))
     precision = prior + _summed(problem.members, np.vstack(informations))
-    extra = [(0, 0), (0, n_factors - problem.n_given)]
-    latent = np.pad(~problem.observed, extra, constant_values=True)
-    known = np.pad(np.nan_to_num(problem.known), extra)
+    latent, known = np.ones(precision.shape[:2], bool), np.zeros((problem.n_units, n_factors))
+    latent[:, : problem.n_given] = ~problem.observed
+    known[:, : problem.n_given] = np.where(np.isnan(problem.known), 0, problem.known)
     covariance, log_determinant = latent_covariance(precision, latent)
     mean = np.asarray(sum(linears))
     for p, units in enumerate(problem.pattern_units):

@@ -70,7 +70,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             domain. A missing id ties its row to nothing.
         """
         fresh = copy(self)  # So that a refused refit leaves the earlier fit as it was.
-        self.__dict__ = vars(fresh._fit(X, y, domains, stimuli, None))
+        self.__dict__ = fresh._fit(X, y, domains, stimuli, None).__dict__
         return self
 
     def partial_fit(self, X: Any, y: Any, *, domains: Any = None, stimuli: Any = None) -> Self:

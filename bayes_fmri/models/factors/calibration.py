@@ -10,17 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.problem import (
-    Block,
     Problem,
     make_block,
-    some_voxels,
     split_by,
     summing_matrix,
 )
@@ -34,11 +31,8 @@ from bayes_fmri.models.factors.readout import (
 )
 from bayes_fmri.models.factors.solver import Settings, scout, solve
 
-_FOLDS = 5
-# Rows of this many domains are enough to calibrate them all.
-_MOST_DOMAINS = 50
-# Standard errors by which neighbouring rows must resemble each other for their order to count.
-_NEIGHBOUR_Z = 3.5
+# Later steps of a fold's own fit tidy the factors, and hardly change its predictions.
+_FOLD_STEPS = 4
 
 
 @dataclass
@@ -47,49 +41,6 @@ class LeftOut:
 
     rows: Array
     evidence: Array
-
-
-def folds_within_domains(block: Block, codes: Array, runs: Array | None, by_class: bool) -> Array:
-    """Deal each domain's labelled rows into folds, class by class; -1 is never left out.
-
-    Trials of one run share their noise, and should leave together. Without ``runs``, stretches of
-    rows stand in for them if neighbours are alike; otherwise the order of the rows plays no part.
-    """
-    folds = np.full(len(codes), -1)
-    rows = np.flatnonzero(~np.isnan(codes[:, 0]) & _among_calibrated(block.domain))
-    if not len(rows):
-        return folds
-    kind = np.unique(codes[rows] @ np.cos(np.arange(codes.shape[1])), return_inverse=True)[1]
-    cell = np.unique(block.domain[rows] * len(rows) + kind * by_class, return_inverse=True)[1]
-    counts = np.bincount(cell)
-    size, some = counts[cell], some_voxels(block.data)[rows]
-    residual = some - (summing_matrix(cell, len(counts)) @ some / counts[:, None])[cell]
-    products = np.einsum("iv,iv->i", residual[1:], residual[:-1])
-    alike = products.sum() > _NEIGHBOUR_Z * np.linalg.norm(products)
-    order = np.lexsort((rows if alike else some.sum(axis=1), cell))
-    rank = np.argsort(order) - (np.cumsum(counts) - counts)[cell]
-    dealt = rank * np.minimum(size, _FOLDS) // size if alike else rank % _FOLDS
-    if runs is not None:
-        run = pd.factorize(runs[rows], sort=True)[0] % _FOLDS
-        dealt = np.where(pd.Series(run).groupby(cell).transform("nunique") > 1, run, dealt)
-    folds[rows] = np.where(size > (1 if by_class else 3), dealt, -1)
-    return folds
-
-
-def folds_of_domains(domain: Array) -> Array:
-    """Deal whole domains into folds."""
-    step = -(-(domain.max() + 1) // _MOST_DOMAINS)
-    return np.where(_among_calibrated(domain), domain // step % _FOLDS, -1)
-
-
-def folds_of_merged(domain: Array, codes: Array) -> Array:
-    """Deal whole domains into folds in the order of their targets, to keep the folds alike."""
-    level = pd.Series(codes[:, 0]).groupby(domain).first()
-    return np.asarray((level.rank(method="first") % _FOLDS).fillna(-1).loc[domain], int)
-
-
-def _among_calibrated(domain: Array) -> Array:
-    return np.asarray(domain % -(-(domain.max() + 1) // _MOST_DOMAINS) == 0)
 
 
 class Refits:
@@ -141,49 +92,43 @@ class Refits:
         codes: Array,
         evidence: Callable[[Belief], Array],
         departures: Sequence[float] = (0.0,),
+        afresh: tuple[TargetPrior | None, Settings] | None = None,
     ) -> list[LeftOut]:
-        """Predict each fold's rows from the others, under each of ``departures``."""
+        """Predict each fold's rows from the others, under each of ``departures``.
+
+        With ``afresh``, the arguments of ``solve``, the others get a whole new fit.
+        """
         found = []
         for fold in np.unique(folds[folds >= 0]):
-            own_codes = (
-                np.where((folds == fold)[:, None], np.nan, codes) if any(departures) else None
-            )
-            for rows, readout, projection, code_mean in self._without(folds == fold, own_codes):
+            out = folds == fold
+            own = np.where(out[:, None], np.nan, codes) if any(departures) else None
+            views = self._afresh(out, own, *afresh) if afresh else self._without(out, own)
+            for rows, readout, projection, code_mean in views:
                 beliefs = (readout.believe(projection, code_mean, each) for each in departures)
                 found.append(LeftOut(rows, np.array([evidence(belief) for belief in beliefs])))
         return found
 
-    def left_out_afresh(
-        self,
-        folds: Array,
-        codes: Array,
-        evidence: Callable[[Belief], Array],
-        common: TargetPrior | None,
-        settings: Settings,
-    ) -> list[LeftOut]:
-        """Predict each fold of a block with one domain from a whole new fit to its other rows."""
-        block, n_targets, found = self.block, self.n_targets, []
-        known = self.values[:, self.given]
-        known[~self.labelled, :n_targets] = np.nan
-        link = self.link if len(self.link.relevance) else None
-        for fold in np.unique(folds[folds >= 0]):
-            stay = np.flatnonzero(folds != fold)
-            rows = np.flatnonzero((folds == fold) & ~np.isnan(codes[:, 0]))
-            labelled = self.labelled[stay]
-            rest = make_block(
-                block.data[stay], block.domain[stay], np.arange(len(stay)), np.ones(1)
-            )
-            if not rest.data.size or not labelled.any():
-                continue
-            problem = Problem([rest], known[stay], [np.zeros((len(stay), n_targets))])
-            state = solve(problem, scout(problem, settings, link), common, settings).state
-            covariance = state.link.covariance()
-            readout = Readout.expected(state.loadings[0], covariance, n_targets)
-            view = DomainReadout(readout, state.switches[0], None)
-            projection = view.project(rest.voxels.standardise(block.data[rows] - rest.means))
-            belief = view.believe(projection, state.centres[0, :n_targets], 0.0)
-            found.append(LeftOut(rows, evidence(belief)[None]))
-        return found
+    def _afresh(
+        self, out: Array, codes: Array | None, common: TargetPrior | None, settings: Settings
+    ) -> Iterator[tuple[Array, DomainReadout, Array, Array]]:
+        block, n_targets, stay = self.block, self.n_targets, np.flatnonzero(~out)
+        scales = np.ones(len(block.means))
+        rest = make_block(block.data[stay], block.domain[stay], np.arange(len(stay)), scales)
+        if not rest.data.size or not self.labelled[stay].any():
+            return
+        known = self.values[stay][:, self.given]
+        known[~self.labelled[stay], :n_targets] = np.nan
+        problem = Problem([rest], known, [np.zeros((len(stay), n_targets))])
+        settings = replace(settings, max_iter=min(settings.max_iter, _FOLD_STEPS))
+        starts = scout(problem, settings, self.link if len(self.link.relevance) else None)
+        state = solve(problem, starts, common, settings).state
+        readout = Readout.expected(state.loadings[0], state.link.covariance(), n_targets)
+        for d in np.unique(block.domain[out & self.labelled]):
+            mine = self.domain_rows[d]
+            data = rest.voxels.standardise(block.data[mine] - rest.means[d])
+            own = None if codes is None else OwnEffect.of(codes[mine], data)
+            view, at = DomainReadout(readout, state.switches[d], own), (out & self.labelled)[mine]
+            yield mine[at], view, view.project(data[at]), state.centres[d, :n_targets]
 
     def _without(
         self, out: Array, codes: Array | None

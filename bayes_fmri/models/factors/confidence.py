@@ -1,11 +1,14 @@
 """Setting gains, interval widths and departures from left-out rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.factors.calibration import (
-    LeftOut,
-    Refits,
+from bayes_fmri.models.factors.calibration import LeftOut, Refits
+from bayes_fmri.models.factors.folds import (
+    find_episodes,
+    first_folds,
     folds_of_domains,
     folds_of_merged,
     folds_within_domains,
@@ -28,8 +31,10 @@ _GAIN_WITHOUT_FACTORS = 0.1
 # The rule of succession: n left-out rows cannot vouch for an error rate much below 1 / n, so the
 # class priors keep the weight of this many rows beside them.
 _DOUBTING_ROWS = 3
-# With fewer rows than this per factor, the factor values give away the left-out rows' targets.
+# With fewer independent rows than this per factor, the factor values give away left-out targets.
 _ROWS_PER_FACTOR = 4
+# Whole new fits that are enough to calibrate a cohort of like domains.
+_FITS = 14
 
 
 def departures_to_try(part: Part) -> Array:
@@ -39,19 +44,30 @@ def departures_to_try(part: Part) -> Array:
 
 
 def left_out_within(
-    model: FactorModel, refits: Refits, part: Part, common: TargetPrior | None, settings: Settings
+    model: FactorModel,
+    refits: Refits,
+    part: Part,
+    common: TargetPrior | None,
+    settings: Settings,
+    cohort: Sequence[int] = (),
 ) -> list[LeftOut]:
-    """Predict a table's labelled rows from the other rows of their domains."""
-    block, evidence = part.block, model.target.evidence
+    """Predict a table's labelled rows from the other rows of their domains.
+
+    ``cohort`` has the row counts of the tables that are calibrated together.
+    """
+    block, active = part.block, refits.loadings.active
     if model.merged and part.runs is not None:
-        folds = folds_of_merged(part.runs, part.codes)
-        return refits.left_out_afresh(folds, part.codes, evidence, common, settings)
-    folds = folds_within_domains(block, part.codes, part.runs, isinstance(model.target, Classes))
-    active = refits.loadings.active
-    crowded = active[model.n_targets :].any() and block.dof < _ROWS_PER_FACTOR * active.sum()
-    if crowded and len(block.means) == 1:
-        return refits.left_out_afresh(folds, part.codes, evidence, common, settings)
-    return refits.left_out(folds, part.codes, evidence, departures_to_try(part).tolist())
+        folds, afresh = folds_of_merged(part.runs, part.codes), True
+    else:
+        runs, count = find_episodes(block, part.codes, part.runs)
+        folds = folds_within_domains(block, part.codes, runs, isinstance(model.target, Classes))
+        untied = len(np.unique(block.units)) == len(block.units)
+        crowded = count - len(block.means) < _ROWS_PER_FACTOR * active.sum()
+        afresh = untied and crowded and bool(active[model.n_targets :].any())
+    if afresh and cohort and not _is_small(len(folds), cohort):
+        folds = first_folds(folds, -(-_FITS // len(cohort)))
+    departures, solving = departures_to_try(part).tolist(), (common, settings) if afresh else None
+    return refits.left_out(folds, part.codes, model.target.evidence, departures, solving)
 
 
 def calibrate(
@@ -101,6 +117,10 @@ def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Calibrat
     return calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))[0]
 
 
+def _is_small(count: int, cohort: Sequence[int]) -> bool:
+    return bool(2 * count < np.average(cohort, weights=cohort))
+
+
 def calibrate_if_small(model: FactorModel, space: int, part: Part, found: list[LeftOut]) -> None:
     """Give a domain with its own voxels and under half the usual rows its own calibration.
 
@@ -108,14 +128,13 @@ def calibrate_if_small(model: FactorModel, space: int, part: Part, found: list[L
     """
     if len(part.scales) > 1:
         return
-    counts = np.array([domain.count for domain in model.domains])
     domain, target = model.domains[space], model.target
     count = sum(len(each.rows) for each in found)
     if isinstance(target, Numbers) and not count and 1 < domain.labelled == domain.count:
         readout = model.readout(space)  # Too few targets to leave one out: predict their mean.
         variance = np.linalg.inv(readout.precision + readout.information)[0, 0]
         domain.gain, domain.inflation = 0.0, float(1 / variance)
-    if 2 * domain.count >= np.average(counts, weights=counts):
+    if not _is_small(domain.count, [each.count for each in model.domains]):
         return
     if isinstance(target, Classes) and domain.labelled:
         domain.inflation = 1 + _DOUBTING_ROWS / max(count, 1)

@@ -98,8 +98,9 @@ def _fit(
         ]
         model.spaces = [model.spaces[at] for at in order]
         refits = [refits[at] for at in order]
+        cohort = [len(part.codes) for part in parts]
         left_out = map_threads(
-            lambda t: left_out_within(model, refits[t], parts[t], common, settings),
+            lambda t: left_out_within(model, refits[t], parts[t], common, settings, cohort),
             range(len(parts)),
             jobs,
         )

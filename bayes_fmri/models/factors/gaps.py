@@ -25,7 +25,7 @@ def filled(table: Table, fallback: Array | None = None) -> Table:
         return table
     missing, domain = np.isnan(table.rows), np.unique(table.domain, return_inverse=True)[1]
     rows = np.where(missing, 0, table.rows)
-    adding = summing_matrix(domain, domain.max() + 1)
+    adding = summing_matrix(domain, int(domain.max()) + 1)
     counts, sums = adding @ ~missing, adding @ rows
     if fallback is None:
         fallback = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)

@@ -18,41 +18,47 @@ _LEAST_LOG_EXCESS = 0.25
 
 
 def find_runs(batch: Batch, varying: Array) -> Array | None:
-    """Each example's run as a number: the given one, a stand-in, or None if there is no need.
-
-    A stand-in run holds one group of alike examples from each class. Row order plays no part.
-    """
+    """Each example's run as a number: the given one, a stand-in, or None if there is no need."""
     if (runs := batch.domains.columns.get("run")) is not None:
         return np.unique(runs.astype(str), return_inverse=True)[1]
-    features, cells = evenly(np.flatnonzero(varying), _FEATURES), batch.cells
-    order = np.lexsort((*batch.values[:, evenly(features, 3)].T, cells))
+    return stand_in_runs(batch.values, batch.domains.codes, batch.cells, np.flatnonzero(varying))
+
+
+def stand_in_runs(values: Array, domains: Array, cells: Array, features: Array) -> Array | None:
+    """Runs that each hold one group of alike examples from each cell, or None if there is no need.
+
+    Row order plays no part.
+    """
+    features = evenly(features, _FEATURES)
+    order = np.lexsort((*values[:, evenly(features, 3)].T, cells))
     sizes = np.bincount(cells)[cells[order]]
     order = order[(sizes >= _SMALLEST_CELL) & (sizes <= _LARGEST_CELL)]
     with one_blas_thread():
-        if len(features) < 2 or not len(order) or not _has_episodes(batch, order, features):
+        if len(features) < 2 or not len(order):
+            return None
+        early = domains[order] <= domains[order][: _TESTED_ROWS // 2][-1]
+        rows = evenly(order[early], _TESTED_ROWS)
+        if not _has_episodes(values[rows[:, None], features], domains[rows], cells[rows]):
             return None
     from scipy.cluster.hierarchy import fcluster, linkage  # Slower to import than a fit is to run.
 
     runs, rng = np.zeros(len(cells), np.intp), np.random.default_rng(0)
     for rows in np.split(order, np.flatnonzero(np.diff(cells[order])) + 1):
-        alike = _correlations(batch.values[rows[:, None], features], cells[rows])
+        alike = _correlations(values[rows[:, None], features], cells[rows])
         tree = linkage(2 - alike[np.triu_indices(len(rows), 1)], "average")
         groups = fcluster(tree, 2 - np.median(alike.max(axis=1)) / 3, "distance") - 1
         runs[rows] = rng.permutation(groups.max() + 1)[groups]
     return runs
 
 
-def _has_episodes(batch: Batch, order: Array, features: Array) -> bool:
+def _has_episodes(values: Array, domains: Array, cells: Array) -> bool:
     """Compare the upper tails of the correlations within and between classes, in a few domains."""
-    domains = batch.domains.codes[order]
-    rows = evenly(order[domains <= domains[: _TESTED_ROWS // 2][-1]], _TESTED_ROWS)
-    cells, domains = batch.cells[rows], batch.domains.codes[rows]
     within, between = cells[:, None] == cells, domains[:, None] == domains
     between &= ~within
     np.fill_diagonal(within, False)
     if not within.any() or not between.any():
         return False
-    alike = _correlations(batch.values[rows[:, None], features], cells)
+    alike = _correlations(values, cells)
     ours, theirs = (np.square(alike[pairs].clip(0) ** 2) for pairs in (within, between))
     # Such a power of a normal variable has 22 times its squared mean as variance; pairs come twice.
     error = np.sqrt(44 / len(ours) + 44 / len(theirs))
