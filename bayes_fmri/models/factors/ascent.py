@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import betaln
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri._runtime.kernels import REORDER, kernel, map_threads
 from bayes_fmri.models.factors.link import Link, fit_link
 from bayes_fmri.models.factors.loadings import Loadings, Statistics, update_loadings
 from bayes_fmri.models.factors.problem import Problem
@@ -146,15 +146,34 @@ def infer_scores(problem: Problem, state: State, n_jobs: int | None = 1) -> Scor
     )
     prior = np.where(problem.labelled[:, None, None], state.link.precision(), np.eye(n_factors))
     precision = prior + _summed(problem.members, np.vstack(informations))
-    latent, known = np.ones(precision.shape[:2], bool), np.zeros((problem.n_units, n_factors))
+    latent = np.ones(precision.shape[:2], bool)
     latent[:, : problem.n_given] = ~problem.observed
-    known[:, : problem.n_given] = np.where(np.isnan(problem.known), 0, problem.known)
+    known = np.ascontiguousarray(np.where(np.isnan(problem.known), 0, problem.known))
     covariance, log_determinant = latent_covariance(precision, latent)
-    mean = np.asarray(sum(linears))
-    for p, units in enumerate(problem.pattern_units):
-        mean[units] = known[units] + (mean[units] - known[units] @ precision[p]) @ covariance[p]
+    mean = np.ascontiguousarray(sum(linears))
+    _condition(mean, known, problem.pattern, precision, covariance)
     entropy = problem.pattern_counts @ (latent.sum(axis=1) + log_determinant) / 2
     return Scores(mean, covariance, float(entropy))
+
+
+@kernel(fastmath=REORDER)
+def _condition(
+    linear: Array, known: Array, pattern: Array, precision: Array, covariance: Array
+) -> None:
+    """Turn each unit's ``linear`` term into its posterior mean, given its first factors."""
+    n_factors, n_given = linear.shape[1], known.shape[1]
+    rest = np.empty(n_factors)
+    for unit, p in enumerate(pattern):
+        for j in range(n_factors):
+            rest[j] = linear[unit, j]
+        for k in range(n_given):
+            for j in range(n_factors):
+                rest[j] -= known[unit, k] * precision[p, k, j]
+        for k in range(n_factors):
+            total = known[unit, k] if k < n_given else 0.0
+            for j in range(n_factors):
+                total += covariance[p, k, j] * rest[j]
+            linear[unit, k] = total
 
 
 def _summed(weights: sparse.csr_array, matrices: Array) -> Array:

@@ -104,8 +104,8 @@ class Refits:
             own = np.where(out[:, None], np.nan, codes) if any(departures) else None
             views = self._afresh(out, own, *afresh) if afresh else self._without(out, own)
             for rows, readout, projection, code_mean in views:
-                beliefs = (readout.believe(projection, code_mean, each) for each in departures)
-                found.append(LeftOut(rows, np.array([evidence(belief) for belief in beliefs])))
+                belief = readout.believe(projection, code_mean, np.array(departures))
+                found.append(LeftOut(rows, evidence(belief)))
         return found
 
     def _afresh(

@@ -180,7 +180,6 @@ class Problem:
     block_members : list of sparse array, (n_block_domains, n_patterns)
     observed : ndarray of bool, (n_patterns, n_given)
     labelled : ndarray of bool, (n_patterns,)
-    pattern_units : list of ndarray
     """
 
     def __init__(self, blocks: list[Block], known: Array, deviations: list[Array]) -> None:
@@ -207,4 +206,3 @@ class Problem:
         self.labelled = self.observed[:, 0].copy()
         self.observed[:, : self.n_targets] = True
         self.pattern_counts = np.bincount(self.pattern)
-        self.pattern_units = split_by(self.pattern)

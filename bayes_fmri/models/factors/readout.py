@@ -106,7 +106,7 @@ class DomainReadout:
         """Filter ``rows``, which are standardised and less the domain's mean row."""
         return np.hstack([rows @ self.readout.filters.T, rows @ self.filters.T])
 
-    def believe(self, projection: Array, code_mean: Array, departure: float) -> Belief:
+    def believe(self, projection: Array, code_mean: Array, departure: Array | float) -> Belief:
         """Infer the factors of some rows.
 
         Parameters
@@ -115,16 +115,18 @@ class DomainReadout:
             From ``project``.
         code_mean : ndarray, (n_targets,)
             The mean target code of the rows behind the domain's mean row.
-        departure : float
+        departure : float or ndarray, (n_departures,)
             Prior variance of the domain's own target loadings around the common ones, relative to
-            the variance of a row.
+            the variance of a row. An array gives the belief a leading axis.
         """
         n_factors, n_own = len(self.switches), len(self.square)
-        mixing = np.eye(n_factors, n_factors + n_own) * self.switches[:, None]
-        shrinking = np.linalg.inv(np.eye(n_own) + departure * self.square)
-        mixing[:n_own, n_factors:] = departure * shrinking
-        information = mixing @ self.information @ mixing.T
-        linear = projection @ mixing.T + code_mean @ self.readout.slopes @ information
+        spread = np.asarray(departure)[..., None, None]
+        mixing = np.eye(n_factors, n_factors + n_own) * self.switches[:, None] + 0 * spread
+        if n_own:
+            shrinking = np.linalg.inv(np.eye(n_own) + spread * self.square)
+            mixing[..., :n_own, n_factors:] = spread * shrinking
+        information = mixing @ self.information @ mixing.mT
+        linear = projection @ mixing.mT + code_mean[None] @ self.readout.slopes @ information
         covariance = np.linalg.inv(self.readout.precision + information)
         return Belief(linear @ covariance, covariance, self.readout.covariance)
 

@@ -74,10 +74,10 @@ class Classes:
     def evidence(self, belief: Belief) -> Array:
         """Each class's log likelihood, (n_rows, n_classes), up to a constant per row."""
         n_targets = self.codes.shape[1]
-        precision = np.linalg.inv(belief.covariance[:n_targets, :n_targets])
+        precision = np.linalg.inv(belief.covariance[..., :n_targets, :n_targets])
         gained = precision - np.linalg.inv(belief.prior_covariance[:n_targets, :n_targets])
-        penalty = np.sum(self.codes @ gained * self.codes, axis=1) / 2
-        return np.asarray(belief.mean[:, :n_targets] @ precision @ self.codes.T - penalty)
+        penalty = np.sum(self.codes @ gained * self.codes, axis=-1)[..., None, :] / 2
+        return np.asarray(belief.mean[..., :n_targets] @ precision @ self.codes.T - penalty)
 
     def log_probabilities(self, evidence: Array, gain: float, trust: float) -> Array:
         """Combine tempered ``evidence`` with the class priors, which keep ``1 - trust``."""
@@ -141,8 +141,9 @@ class Numbers:
 
     def evidence(self, belief: Belief) -> Array:
         """The code's posterior mean and variance, (n_rows, 2)."""
-        variance = np.full(len(belief.mean), belief.covariance[0, 0])
-        return np.column_stack([belief.mean[:, 0], variance])
+        evidence = belief.mean[..., [0, 0]]
+        evidence[..., 1] = belief.covariance[..., :1, 0]
+        return evidence
 
     def gain(self, evidence: Array, codes: Array, expected: float) -> tuple[float, float]:
         """The slope of left-out targets on predictions, with prior SD 1/2, and their log loss."""
