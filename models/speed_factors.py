@@ -152,6 +152,8 @@ def samplers():
         with warnings.catch_warnings(action="ignore"):
             posterior = model.sample(sampler=sampler, chains=2, random_state=0)
         comparison = compare_map_mcmc(model, posterior)
+        in_slab = posterior["posterior"]["inclusion"].mean(["chain", "draw"]) > 0.9
+        sd_ratio = comparison.details["loadings"]["sd_ratio"].where(in_slab).median()
         rows.append(
             {
                 "sampler": sampler,
@@ -160,6 +162,7 @@ def samplers():
                 "lowest ESS": comparison.table["min_ess"].min(),
                 "highest R-hat": comparison.table["max_r_hat"].max(),
                 "divergences": comparison.divergences,
+                "fast SD over sampled, large loadings": float(sd_ratio),
             }
         )
     report("2 subjects x 100 x 30: 2 chains of 1,000 draws, compilation included", rows)

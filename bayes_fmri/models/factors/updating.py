@@ -106,7 +106,7 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
         between = max(model.target.between, plain_excess(new.total / count, count))
         new.level = float(new.total * between / (1 + count * between))
         # What a stranger adds to the error falls as labelled rows pin down its offset.
-        floor = model.known.inflation
+        floor = max(model.known.inflation, 1e-12)
         extra = max(old.inflation - floor, 0.0)
         new.inflation = old.inflation - extra + extra / (1 + labelled.sum() * extra / floor)
     if model.known.departure:
