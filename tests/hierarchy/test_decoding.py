@@ -116,6 +116,10 @@ def test_calibration_examples_may_have_a_gap_in_every_feature():
     whole, model = HierarchicalGNB().fit(X, y, subject), HierarchicalGNB()
     model.fit_statistics(model.summarize(X, y, subject), [(X, y, subject)])
     assert_allclose(model.predict_proba(X, subject), whole.predict_proba(X, subject))
+    X[:, 0] = np.nan
+    half = model.summarize(X[::3], y[::3], subject[::3])
+    with pytest.raises(ValueError, match="among the summarised"):
+        model.fit_statistics(half, [(X, y, subject)])
 
 
 @pytest.mark.parametrize("kind", [HierarchicalGNB, HierarchicalLDA])
@@ -125,7 +129,9 @@ def test_shuffled_volumes_of_blocks_do_not_make_it_overconfident(kind):
     X = rng.normal(size=(len(y), 300)) + 0.6 * rng.normal(size=(6 * 32, 300))[block]
     X += 0.07 * rng.normal(size=(2, 300))[y]
     train = rng.permutation(np.flatnonzero(~held_out))
-    model = kind().fit(X[train], y[train], subject[train])
+    # The subject that sorts first has independent trials.
+    rows = np.vstack([X[train], rng.normal(size=(200, 300))])
+    model = kind().fit(rows, np.r_[y[train], np.arange(200) % 2], np.r_[subject[train], [-1] * 200])
     chances = model.predict_proba(X[held_out], subject[held_out])
     assert chances.max(axis=1).mean() < np.mean(chances.argmax(axis=1) == y[held_out]) + 0.08
     assert log_loss(y[held_out], chances) < np.log(2) + 0.02

@@ -248,7 +248,11 @@ class HierarchicalClassifier(ClassifierMixin, HierarchicalModel):  # type: ignor
 
     def _read_summarized(self, X: Any, y: Any, domains: Any = None) -> Batch:
         batch = self._read_labelled(X, y, domains, reset=False)
-        counts, present = self.statistics_.flat()[0][:, 0], ~np.isnan(batch.values[:, 0])
+        fullest = self.statistics_.counts.sum(axis=(0, 1)).argmax()
+        counts, present = (
+            self.statistics_.flat()[0][:, fullest],
+            ~np.isnan(batch.values[:, fullest]),
+        )
         if (np.bincount(self._place(batch).cells, present, len(counts)) > counts).any():
             raise ValueError("The calibration examples must be among the summarised ones.")
         return batch

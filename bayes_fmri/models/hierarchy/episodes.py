@@ -11,7 +11,7 @@ from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.units import evenly
 
-_FEATURES, _TESTED_ROWS = 512, 400
+_FEATURES, _TESTED_ROWS, _SAMPLES = 512, 400, 3
 _SMALLEST_CELL, _LARGEST_CELL = 4, 4000
 # Classes may differ a little in their noise, so a significant excess must also be this large.
 _LEAST_LOG_EXCESS = 0.25
@@ -33,12 +33,17 @@ def stand_in_runs(values: Array, domains: Array, cells: Array, features: Array) 
     order = np.lexsort((*values[:, evenly(features, 3)].T, cells))
     sizes = np.bincount(cells)[cells[order]]
     order = order[(sizes >= _SMALLEST_CELL) & (sizes <= _LARGEST_CELL)]
+    if len(features) < 2 or not len(order):
+        return None
+    # A sample is the domains that begin within one stretch of the rows.
+    stretch = np.searchsorted(domains[order], domains[order]) // (_TESTED_ROWS // 2)
+    samples = (
+        evenly(order[stretch == s], _TESTED_ROWS) for s in evenly(np.unique(stretch), _SAMPLES)
+    )
     with one_blas_thread():
-        if len(features) < 2 or not len(order):
-            return None
-        early = domains[order] <= domains[order][: _TESTED_ROWS // 2][-1]
-        rows = evenly(order[early], _TESTED_ROWS)
-        if not _has_episodes(values[rows[:, None], features], domains[rows], cells[rows]):
+        if not any(
+            _has_episodes(values[r[:, None], features], domains[r], cells[r]) for r in samples
+        ):
             return None
     from scipy.cluster.hierarchy import fcluster, linkage  # Slower to import than a fit is to run.
 

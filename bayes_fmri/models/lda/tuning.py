@@ -4,13 +4,15 @@ One eigendecomposition per fold scores every candidate shrinkage.
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
-from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.design import type_codes
 from bayes_fmri.models.hierarchy.episodes import find_runs
@@ -102,12 +104,13 @@ def tune(
         log_priors = np.tile(np.log(counts.sum(axis=0) / counts.sum()), (len(scored), 1))
         return _Fold(*scores, is_new, log_priors, examples.classes[scored], scored)
 
-    tasks = zip(refits, left_out, plans, strict=True)
-    if min(shape) in _THREADED_RANKS and shape[0] * shape[1] <= _THREADED_SIZE:
-        with one_blas_thread():
-            folds = map_threads(score, tasks, source.n_jobs)
-    else:
-        folds = list(map(score, tasks))
+    tasks, folds = zip(refits, left_out, plans, strict=True), []
+    is_threaded = min(shape) in _THREADED_RANKS and shape[0] * shape[1] <= _THREADED_SIZE
+    with one_blas_thread() if is_threaded else nullcontext():
+        # Refits are large, so only those being scored are held.
+        while some := list(islice(tasks, thread_count(source.n_jobs) if is_threaded else 1)):
+            folds += map_threads(score, some, source.n_jobs)
+            some.clear()
     return _choose(folds, candidates, penalties)
 
 
