@@ -31,6 +31,8 @@ _TOLERANCE = 1e-8
 _MONTE_CARLO_TOLERANCE = 1e-3
 _COLOURS = 256
 _BANDS = 48
+# Fewer values than this are filtered in milliseconds, and threads would only get in the way.
+_THREADED_SIZE = 2**19
 
 # From eigenvalues to values, with one leading entry for each eigenvalue.
 Spectrum = Callable[[Array], Array]
@@ -51,6 +53,10 @@ class Basis(ABC):
     counts: Array
     level: Array
     n_jobs: int | None = None
+
+    def threads(self, maps: Array) -> int | None:
+        """The ``n_jobs`` that filtering ``maps`` is worth."""
+        return self.n_jobs if maps.size >= _THREADED_SIZE else 1
 
     @abstractmethod
     def power(self, maps: Array) -> Array:
@@ -124,7 +130,9 @@ class ChebyshevBasis(Basis):
 
     def filter(self, maps: Array, gains: Spectrum) -> Array:
         levels, rest = self._split(maps)
-        result = chebyshev.apply_each(self.recurrence, rest, self._expand(gains, maps), self.n_jobs)
+        result = chebyshev.apply_each(
+            self.recurrence, rest, self._expand(gains, maps), self.threads(maps)
+        )
         result += np.outer(levels * gains(np.array([LEVEL]))[0], self.level)
         return result
 

@@ -293,7 +293,7 @@ def posterior_means(basis: Basis, strata: Strata, spectra: Spectra, rotated: Arr
     parts = map_threads(
         lambda number: filter_independent() if number < 0 else filter_block(number),
         range(-1, len(strata.blocks)),
-        basis.n_jobs,
+        basis.threads(rotated),
     )
     maps, terms, filtered = (np.concatenate(column) for column in zip(*parts, strict=True))
     del parts
