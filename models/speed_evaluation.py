@@ -37,7 +37,7 @@ cross_validate(GaussianNB(), np.random.default_rng(0).normal(size=(200, 300)), n
 def best_seconds(function):
     """Quick jobs are repeated; slow ones run twice, since the first run may compile."""
     first = seconds(function, 1, warm=False)
-    return seconds(function, 3 if first < 0.3 else 1, warm=False)
+    return seconds(function, 3 if first < 1.5 else 1, warm=False)
 
 
 def race(job, size, ours, peer_name, peer):

@@ -116,7 +116,7 @@ def learning_curve(
         How often to draw the training trials.
     incremental : bool
         Fit the other subjects once and add the trials by ``partial_fit``, as one would in use.
-        It is far faster on large data. Transformers then see only the other subjects, and an
+        It saves most with many trials. Transformers then see only the other subjects, and an
         estimator without ``partial_fit`` is still refitted.
 
     Returns
