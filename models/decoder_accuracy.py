@@ -109,8 +109,6 @@ def compare(cache):
         name, task = load.__name__, load()
         scores = {}
         for label, make in MODELS.items():
-            if make is SparseFactorClassifier and len(task.X) > 500:
-                continue  # models.factors_real runs it on fewer splits of larger data.
             path = cache / f"{name} {label}.npz"
             scores |= cached(path, lambda t=task, m=make, k=label: {k: model_scores(t, m)})
         peers = cached(cache / f"{name} peers.npz", partial(all_peer_scores, task))

@@ -41,11 +41,10 @@ def pain_trials():
 
 
 def mdtb_cerebellum():
-    """29 conditions. Test the second half of four subjects at a time; train on the rest."""
+    """29 conditions. Test each subject's second half; train on the rest."""
     data = load_arrays("mdtb_cerebellum")
     subject, second_half = data["subject"], data["run"] == data["run"].max()
-    batches = np.unique(subject).reshape(-1, 4)
-    tests = [np.isin(subject, batch) & second_half for batch in batches]
+    tests = [(subject == name) & second_half for name in np.unique(subject)]
     splits = [(np.flatnonzero(~test), np.flatnonzero(test)) for test in tests]
     domains = pd.DataFrame({"subject": subject})
     return Task(data["X"], data["y"], domains, "subject", splits, subject)

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from sklearn.cross_decomposition import PLSRegression
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -16,8 +16,6 @@ from sklearn.svm import SVC, LinearSVC
 from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
 from benchmarks.datasets import load_arrays
 from benchmarks.harness import report
-from benchmarks.peers import logistic_strength
-from models import decoder_tasks
 
 TOGETHER, ALONE = "factors, all subjects", "factors, subject alone"
 FINGER_PEERS = {
@@ -138,35 +136,7 @@ def pain():
     print(f"\n90% intervals cover {covered.mean():.3f}")
 
 
-def other_data():
-    """The classifier on the data that the other decoders are judged on."""
-    for load, penalty in [
-        (decoder_tasks.mdtb_cerebellum, 100),
-        (decoder_tasks.picture_sentence, 1),
-        (decoder_tasks.haxby_slice, 1),
-    ]:
-        task, scores = load(), []
-        strength = logistic_strength(1 / penalty)
-        logistic = make_pipeline(StandardScaler(), LogisticRegression(**strength, max_iter=1000))
-        if load is decoder_tasks.mdtb_cerebellum:  # One split, of every third subject, is enough.
-            halves = np.concatenate([test for _, test in task.splits])
-            test = np.sort(halves[np.isin(task.units[halves], np.unique(task.units)[::3])])
-            task.splits = [(np.setdiff1d(np.arange(len(task.y)), test), test)]
-        for train, test in task.splits:
-            model = SparseFactorClassifier(effects=task.effects)
-            model.fit(task.X[train], task.y[train], task.domains.iloc[train])
-            predicted = {
-                "factors": model.predict(task.X[test], task.domains.iloc[test]),
-                "logistic, pooled": logistic.fit(task.X[train], task.y[train]).predict(
-                    task.X[test]
-                ),
-            }
-            right = pd.DataFrame({name: found == task.y[test] for name, found in predicted.items()})
-            scores.append(right.assign(unit=task.units[test]))
-        paired(f"{load.__name__}: accuracy", pd.concat(scores), "unit")
-
-
 if __name__ == "__main__":
-    for study in (fingers, few_runs, pain, other_data):
+    for study in (fingers, few_runs, pain):
         if study.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             study()

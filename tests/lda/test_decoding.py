@@ -236,10 +236,13 @@ def test_a_bad_shrinkage_is_named(shrinkage):
 @pytest.mark.parametrize(("name", "floor"), [("haxby_slice", 0.9), ("mdtb_cerebellum", 0.62)])
 def test_real_data(real_data, name, floor):
     task = getattr(decoder_tasks, name)()
+    if name == "mdtb_cerebellum":  # One fit tests four subjects.
+        test = np.concatenate([test for _, test in task.splits[:4]])
+        task.splits = [(np.setdiff1d(np.arange(len(task.y)), test), test)]
     hits = [
         HierarchicalLDA()
         .fit(task.X[train], task.y[train], task.domains.iloc[train])
         .score(task.X[test], task.y[test], domains=task.domains.iloc[test])
-        for train, test in task.splits[: 1 if name == "mdtb_cerebellum" else None]
+        for train, test in task.splits
     ]
     assert np.mean(hits) > floor
