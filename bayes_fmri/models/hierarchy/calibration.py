@@ -20,6 +20,8 @@ _ENOUGH, _ENOUGH_DOMAINS = 150, 4
 # Up to this many cells x features x folds, every fold is run.
 _CHEAP = 300_000
 _MOST_KEPT = 2000
+# Arrays of this size are reused by the allocator; larger ones are mapped afresh for every block.
+_BLOCK_MEANS = 2**16
 
 # Takes a system without a fold, the fold's examples, its number, and the features in both.
 Measure: TypeAlias = Callable[[System, Examples, int, slice], Array]
@@ -143,7 +145,7 @@ class Folds:
             parts = [measure(*self.reduce(part, block, fold), i, block) for i, fold in folds]
             return np.concatenate(parts, axis=1)
 
-        width = int(np.clip(2**17 // len(system.design.levels), 256, 4096))
+        width = int(np.clip(_BLOCK_MEANS // len(system.design.levels), 256, 4096))
         return np.asarray(np.sum(map_threads(measure_block, blocks(n_features, width), n_jobs), 0))
 
     def left_out(self, scores: Array) -> LeftOut:

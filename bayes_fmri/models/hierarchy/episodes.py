@@ -4,14 +4,17 @@ Leaving out part of a block leaks the rest of it, and calibrates to overconfiden
 labels the blocks show in the residuals: pairs of one class are more alike than pairs of two.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
+from bayes_fmri._runtime.kernels import REORDER, kernel
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.units import evenly
 
-_FEATURES, _TESTED_ROWS, _SAMPLES = 512, 400, 3
+_FEATURES, _TESTED_ROWS, _SAMPLES = 320, 400, 3
 _SMALLEST_CELL, _LARGEST_CELL = 4, 4000
 # Classes may differ a little in their noise, so a significant excess must also be this large.
 _LEAST_LOG_EXCESS = 0.25
@@ -42,43 +45,89 @@ def stand_in_runs(values: Array, domains: Array, cells: Array, features: Array) 
     )
     with one_blas_thread():
         if not any(
-            _has_episodes(values[r[:, None], features], domains[r], cells[r]) for r in samples
+            _has_episodes(_gather(values, r, features), domains[r], cells[r]) for r in samples
         ):
             return None
     from scipy.cluster.hierarchy import fcluster, linkage  # Slower to import than a fit is to run.
 
     runs, rng = np.zeros(len(cells), np.intp), np.random.default_rng(0)
     for rows in np.split(order, np.flatnonzero(np.diff(cells[order])) + 1):
-        alike = _correlations(values[rows[:, None], features], cells[rows])
+        alike = _correlations(_gather(values, rows, features), cells[rows])
         tree = linkage(2 - alike[np.triu_indices(len(rows), 1)], "average")
         groups = fcluster(tree, 2 - np.median(alike.max(axis=1)) / 3, "distance") - 1
         runs[rows] = rng.permutation(groups.max() + 1)[groups]
     return runs
 
 
+def _gather(values: Array, rows: Array, features: Array) -> Array:
+    if len(features) == values.shape[1]:
+        return np.ascontiguousarray(values[rows])
+    return np.ascontiguousarray(values[rows[:, None], features])
+
+
 def _has_episodes(values: Array, domains: Array, cells: Array) -> bool:
     """Compare the upper tails of the correlations within and between classes, in a few domains."""
-    within, between = cells[:, None] == cells, domains[:, None] == domains
-    between &= ~within
-    np.fill_diagonal(within, False)
-    if not within.any() or not between.any():
+    (between, within), n_pairs = _tails(_correlations(values, cells), domains, cells)
+    if not n_pairs.all():
         return False
-    alike = _correlations(values, cells)
-    ours, theirs = (np.square(alike[pairs].clip(0) ** 2) for pairs in (within, between))
-    # Such a power of a normal variable has 22 times its squared mean as variance; pairs come twice.
-    error = np.sqrt(44 / len(ours) + 44 / len(theirs))
-    return bool(ours.mean() > theirs.mean() * np.exp(_LEAST_LOG_EXCESS + 3 * error))
+    # Such a power of a normal variable has 22 times its squared mean as variance.
+    error = np.sqrt(np.sum(22 / n_pairs))
+    return bool(within > between * np.exp(_LEAST_LOG_EXCESS + 3 * error))
 
 
 def _correlations(values: Array, cells: Array) -> Array:
     """Between the rows' residuals about their cell's mean, less what that mean induces."""
-    members = (cells == np.unique(cells)[:, None]).astype(float)
-    present = ~np.isnan(values)
-    residuals = np.where(present, values, np.float64(0))
-    residuals -= members.T @ (members @ residuals / np.maximum(members @ present, 1))
-    residuals *= present
-    for axis in (0, 1):
-        residuals /= np.maximum(np.linalg.norm(residuals, axis=axis, keepdims=True), 1e-300)
-    alike = residuals @ residuals.T + members.T / np.maximum(members.sum(axis=1) - 1, 1) @ members
+    starts = np.flatnonzero(np.diff(cells, prepend=-1, append=-1))
+    residuals = _unit_residuals(values, starts)
+    alike = residuals @ residuals.T
+    for start, stop in pairwise(starts.tolist()):
+        alike[start:stop, start:stop] += 1 / max(stop - start - 1, 1)
     np.fill_diagonal(alike, 0.0)
     return np.asarray(alike)
+
+
+@kernel(fastmath=REORDER)
+def _unit_residuals(values: Array, starts: Array) -> Array:
+    """Residuals of equal spread in every column, as rows of length one. Missing ones are zero."""
+    width = values.shape[1]
+    residuals, squares = np.empty(values.shape, np.float32), np.zeros(width)
+    means = np.empty((len(starts) - 1, width))
+    for cell in range(len(means)):
+        total, count = np.zeros(width), np.zeros(width)
+        for row in range(starts[cell], starts[cell + 1]):
+            for f in range(width):
+                is_present = not np.isnan(values[row, f])
+                total[f] += values[row, f] if is_present else 0.0
+                count[f] += is_present
+        for f in range(width):
+            means[cell, f] = total[f] / count[f]
+        for row in range(starts[cell], starts[cell + 1]):
+            for f in range(width):
+                gap = values[row, f] - means[cell, f]
+                squares[f] += 0.0 if np.isnan(gap) else gap * gap
+    for f in range(width):
+        squares[f] = 1.0 / np.sqrt(squares[f]) if squares[f] > 0 else 0.0
+    for cell in range(len(means)):
+        for row in range(starts[cell], starts[cell + 1]):
+            length = 1e-30
+            for f in range(width):
+                gap = (values[row, f] - means[cell, f]) * squares[f]
+                residuals[row, f] = 0.0 if np.isnan(gap) else gap
+                length += residuals[row, f] ** 2
+            for f in range(width):
+                residuals[row, f] /= np.sqrt(length)
+    return residuals
+
+
+@kernel()
+def _tails(alike: Array, domains: Array, cells: Array) -> tuple[Array, Array]:
+    """The mean fourth power of positive correlations between and within a domain's cells; pairs."""
+    powers, n_pairs = np.zeros(2), np.zeros(2)
+    for i in range(len(alike)):
+        for j in range(i):
+            if domains[i] == domains[j]:
+                powers[int(cells[i] == cells[j])] += max(alike[i, j], 0.0) ** 4
+                n_pairs[int(cells[i] == cells[j])] += 1
+    for kind in range(2):
+        powers[kind] /= n_pairs[kind]
+    return powers, n_pairs
