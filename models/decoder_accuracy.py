@@ -2,7 +2,7 @@
 
     python -m models.decoder_accuracy [--cache FOLDER]
 
-It takes about fifteen minutes, mostly for the tuned peers. With ``--cache``, each method's scores
+It takes about an hour, mostly for the tuned peers. With ``--cache``, each method's scores
 are kept in the folder and reused; delete a file to compute it again.
 """
 
