@@ -60,7 +60,7 @@ def stand_in_runs(values: Array, domains: Array, cells: Array, features: Array) 
 
 
 def _gather(values: Array, rows: Array, features: Array) -> Array:
-    if len(features) == values.shape[1]:
+    if len(features) == values.shape[1]:  # Whole rows copy several times faster.
         return np.ascontiguousarray(values[rows])
     return np.ascontiguousarray(values[rows[:, None], features])
 

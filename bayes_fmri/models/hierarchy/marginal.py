@@ -121,14 +121,11 @@ class MarginalFit(FittedSystem):
         """The predictive distribution of the fitted domains, followed by the new ones.
 
         A new domain is a row of empty cells: it shares the effects of its known levels and gets
-        the prior variance of the others.
+        the prior variance of the others. With no known level, that needs no new solution.
         """
-        solution, statistics, components = (
-            self.solution,
-            self.statistics,
-            self.system.design.components,
-        )
-        fitted = [any(c.columns == kind for c in components) for kind in statistics.effects.types]
+        solution, statistics = self.solution, self.statistics
+        with_effects = {component.columns for component in self.system.design.components}
+        fitted = [columns in with_effects for columns in statistics.effects.types]
         levels = statistics.effects.among(new_domains, statistics.domains)
         if any(any(compress(known, fitted)) for known in levels):
             wider = self.system.with_empty(new_domains)
