@@ -1,5 +1,6 @@
 """NUTS by nutpie, NumPyro or PyMC behind one call, and draws from the prior."""
 
+import gc
 import logging
 import math
 import multiprocessing
@@ -106,6 +107,9 @@ def run_nuts(
             progress and _is_watched(),
             options,
         )
+        # nutpie's sampler is left in a reference cycle. A forked child that collected it would
+        # wait for ever on threads that only the parent has.
+        gc.collect()
     posterior = _with_model_coords(get_group(result, "posterior")[names], pymc_model)
     posterior.attrs.update(sampler=sampler, sampling_seconds=time.perf_counter() - started)
     return {"posterior": posterior, "sample_stats": get_group(result, "sample_stats")}

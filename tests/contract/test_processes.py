@@ -82,7 +82,7 @@ def test_a_read_only_install_with_no_home(tmp_path):
 
 def test_sampling_after_jax_in_threads_and_in_forked_workers():
     script = """
-        import multiprocessing
+        import gc, multiprocessing
         from concurrent.futures import ThreadPoolExecutor
         import jax.numpy as jnp
         jnp.ones(3).sum().block_until_ready()
@@ -102,7 +102,10 @@ def test_sampling_after_jax_in_threads_and_in_forked_workers():
 
         with ThreadPoolExecutor(3) as pool:
             print(*pool.map(sample, ["pymc", "nutpie", "numpyro"]))
+        gc.disable()  # So that the child is the one to find any garbage.
+        sample("nutpie")
         with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(gc.collect).get(timeout=60)
             print(*pool.map(sample, ["pymc", "nutpie", "numpyro"]))
     """
     assert run(script).split() == ["5"] * 5 + ["refused"]
