@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import joblib
 
 from bayes_fmri._runtime.blas import one_blas_thread
+from bayes_fmri._runtime.kernels import thread_count
 from bayes_fmri._runtime.progress import track
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -99,7 +100,7 @@ def map_files(
     The work on ``tiny`` files is mostly Python's, which threads only slow down.
     """
     if n_jobs is None:
-        readers = 1 if tiny else min(joblib.cpu_count(), _DEFAULT_READERS)
+        readers = 1 if tiny else min(thread_count(None), _DEFAULT_READERS)
         n_jobs = max(joblib.effective_n_jobs(None), readers)
     if len(items) == 1:
         n_jobs = 1  # joblib polls its threads every 10 ms, which is longer than a small file takes.

@@ -132,7 +132,9 @@ def take_features(array: Array, features: slice | Array) -> Array:
     """Select along the last axis, which has length one where all features share the values."""
     if array.shape[-1] == 1:
         return array
-    return array[..., features].copy() if isinstance(features, slice) else array.take(features, -1)
+    if isinstance(features, slice):
+        return np.ascontiguousarray(array[..., features])
+    return array.take(features, -1)
 
 
 def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:

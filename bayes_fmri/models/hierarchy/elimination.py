@@ -26,7 +26,6 @@ class Equations(NamedTuple):
     covariate_products: Array  # (n_covariates, n_covariates + 1, n_features), within cells
     centre: Array  # (n_features,) prior mean of the class means
     fixed_precision: Array  # (n_features,) prior precision of class means and slopes
-    shared_precision: float  # what stands for it where the features share their ratios
     noise_df: Array  # (n_features,) prior degrees of freedom; infinite if the noise is known
     noise_squares: Array  # (n_features,) prior sum of squares, or the known variance
 

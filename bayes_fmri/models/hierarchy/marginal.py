@@ -31,12 +31,11 @@ class MarginalFit(FittedSystem):
     def at_mode(cls, system: System, n_jobs: int | None = None) -> "MarginalFit":
         """Find each feature's most probable variances."""
         search, failures = system.prior.search(len(system.design.levels)), []
+        shared = system.prior.shared_precision
 
         def find(normal: Normal, block: slice) -> tuple[Array, Array]:
             fixed = system.prior.fixed_precision[block]
-            log_ratios, _, failed = climb(
-                system.pattern, normal, search, fixed, system.equations.shared_precision
-            )
+            log_ratios, _, failed = climb(system.pattern, normal, search, fixed, shared)
             failures.append(failed)
             return log_ratios, fixed
 
@@ -60,10 +59,11 @@ class MarginalFit(FittedSystem):
         cls, system: System, log_ratios: Array, n_jobs: int | None = None
     ) -> "MarginalFit":
         """Solve at log ratios of shape (n_components, n_features), or (n_components,) for all."""
+        shared = np.full(1, system.prior.shared_precision)
 
         def given(_: Normal, block: slice) -> tuple[Array, Array]:
             if log_ratios.ndim == 1:
-                return log_ratios[:, None].copy(), np.full(1, system.equations.shared_precision)
+                return log_ratios[:, None].copy(), shared
             return log_ratios[:, block].copy(), system.prior.fixed_precision[block]
 
         return cls._solve(system, given, 0.25 if log_ratios.ndim == 1 else 1, n_jobs)

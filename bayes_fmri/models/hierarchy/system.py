@@ -78,7 +78,6 @@ class System:
             products,
             prior.centre,
             prior.fixed_precision,
-            prior.shared_precision,
             prior.noise_df - prior.used_df,
             prior.noise_squares,
         )
