@@ -1,5 +1,6 @@
 """The spatial model on arrays: cell means and a design in, a Gaussian posterior out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -144,18 +145,22 @@ class FieldPosterior:
 
     def noise_root(self, features: Array) -> Array:
         """Cholesky factor of one example's noise covariance at ``features``, in noise units."""
+        return self.root(features, self.spectra.noise)
+
+    def root(self, features: Array, variance: Callable[[Array], Array]) -> Array:
+        """The same for a field that has ``variance`` at each eigenvalue."""
         require_memory(
             32 * len(features) ** 2,
-            f"The noise covariance of {len(features):,} features",
+            f"The covariance of {len(features):,} features",
             "Choose fewer with features=, or sample without passing the examples.",
         )
         rows = [np.empty((0, len(features)))]
         for part in blocks(len(features), _CHUNK // len(self.scale)):
             impulses = (features[part, None] == np.arange(len(self.scale))).astype(float)
-            spread = self.basis.filter(impulses, lambda at: self.spectra.noise(at)[:, None])
+            spread = self.basis.filter(impulses, lambda at: variance(at)[:, None])
             rows.append(spread[:, features])
         # A solver's error must not outweigh the weakest modes of smoothed noise.
-        floor = 1e-7 * self.spectra.noise.peak * np.eye(len(features))
+        floor = 1e-7 * variance(np.zeros(1)) * np.eye(len(features))
         return np.linalg.cholesky(np.vstack(rows) + floor)
 
     def draw(
