@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import version
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+
+_PANEL = "Reading files"
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,27 +26,41 @@ app = typer.Typer(
 
 
 def _reading(help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Reading files", show_default=False)
+    return Option(*names, help=help, rich_help_panel=_PANEL, show_default=False)
+
+
+def _amount(help: str, **options: Any) -> Any:
+    """An option that takes a count, a fraction, or else text such as ``60s``."""
+
+    def parse(text: str) -> int | float | str:
+        try:
+            return int(text) if text.isdigit() else float(text)
+        except ValueError:
+            return text
+
+    return Option(help=help, parser=parse, metavar="TEXT", **options)
 
 
 Images = Annotated[
     list[str], Argument(help="An fMRIPrep or BIDS folder, 4-D runs, or beta images.")
 ]
 Output = Annotated[Path, Option("--output", "-o", help="Folder for the results.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results there.")]
 Folds = Annotated[int | None, Option(min=2, help="The most folds. Default: one per run, or five.")]
 Effects = Annotated[str | None, Option(help="Domain types, such as study/subject.")]
 Spatial = Annotated[bool, Option("--spatial", help="Share across neighbouring voxels.")]
 Permutations = Annotated[int, Option(min=19, help="Draws for the family-wise map.")]
 Seed = Annotated[int, Option(min=0, help="Seed of everything random.")]
-Jobs = Annotated[int | None, Option(help="Threads; by default every core.")]
 Anatomy = Annotated[
     list[str] | None,
     Option(help="What maps are drawn on: an image, mni, or each hemisphere's mesh, left first."),
 ]
 
-# The readers' arguments. A command names those that it passes on.
-_READING: dict[str, Any] = {
+# Options that several commands pass on by name, and only if they were given.
+_SHARED: dict[str, Any] = {
+    "n_jobs": Annotated[int | None, Option(help="Threads; by default every core.")],
+    "overwrite": Annotated[
+        bool | None, Option("--overwrite", help="Replace earlier results there.")
+    ],
     "events": Annotated[
         list[str] | None,
         _reading("Events files or their folder; for betas, the label table. Default: by name."),
@@ -94,26 +111,39 @@ _READING: dict[str, Any] = {
 _FEATURES = ("mask", "atlas", "atlas_labels")
 _CLEANING = ("high_pass", "confound_columns", "global_signal", "max_fd")
 _TRIALS = ("estimate", "window", "hrf", "detrend", "standardize")
+# What the library's messages call some options.
+_RENAMED = {"cv": "folds", "n_permutations": "permutations", "n_surrogates": "surrogates"}
 
 
-def _command(reads: Iterable[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Register a command, whose ``**reading`` stands for these options of ``_READING``."""
+def _job(*shared: str) -> Callable[[Callable[..., None]], None]:
+    """Register a signature and these ``_SHARED`` options as the command of the job of its name."""
 
-    def register(function: Any) -> Any:
-        *own, _ = signature(function).parameters.values()
-        shared = [
-            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_READING[name])
-            for name in reads
+    def register(declared: Callable[..., None]) -> None:
+        def command(context: typer.Context, **options: Any) -> None:
+            with _reporting(context):
+                from bayes_fmri.jobs.output import results_folder
+
+                job = import_module(f"bayes_fmri.jobs.{declared.__name__}")
+                arguments = _library_arguments(options)
+                output, overwrite = arguments.pop("output"), arguments.pop("overwrite", False)
+                with results_folder(output, overwrite, declared.__name__, arguments) as results:
+                    job.run(results, **arguments)
+
+        parameters = [Parameter("context", Parameter.POSITIONAL_ONLY, annotation=typer.Context)]
+        parameters += signature(declared).parameters.values()
+        parameters += [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_SHARED[name])
+            for name in dict.fromkeys(["n_jobs", "overwrite", *shared])
         ]
-        function.__signature__ = Signature([*own, *shared])
-        function.__annotations__ = {one.name: one.annotation for one in (*own, *shared)}
-        return app.command()(function)
+        vars(command)["__signature__"] = Signature(parameters)
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        app.command(declared.__name__, help=declared.__doc__)(command)
 
     return register
 
 
 def _all_but(*names: str) -> list[str]:
-    return [name for name in _READING if name not in names]
+    return [name for name in _SHARED if name not in names]
 
 
 def _print_version(asked: bool) -> None:
@@ -132,15 +162,15 @@ def main(
 
 
 @app.command()
-def demo(output: Output = Path("demo_output")) -> None:
+def demo(context: typer.Context, output: Output = Path("demo_output")) -> None:
     """Run a simulated study from end to end, and write its tables and figures."""
-    with _reporting({}):
+    with _reporting(context):
         from bayes_fmri.jobs.demo import run_demo
 
         run_demo(output)
 
 
-@_command(reads=_READING)
+@_job(*_SHARED)
 def decode(
     images: Images,
     output: Output,
@@ -164,18 +194,11 @@ def decode(
     ] = False,
     anatomy: Anatomy = None,
     seed: Seed = 0,
-    n_jobs: Jobs = None,
-    overwrite: Overwrite = False,
-    **reading: Any,
 ) -> None:
     """Cross-validate a decoder, then save it with its maps."""
-    with _reporting(locals()) as arguments:
-        from bayes_fmri.jobs.decode import run_decode
-
-        run_decode(**arguments)
 
 
-@_command(reads=_all_but(*_FEATURES, *_CLEANING, *_TRIALS))
+@_job(*_all_but(*_FEATURES, *_CLEANING, *_TRIALS))
 def predict(
     model: Annotated[Path, Argument(help="A model.nc that was fitted to images.")],
     images: Images,
@@ -188,18 +211,11 @@ def predict(
         bool,
         Option("--adapt", help="First learn each person's offset and scale from these trials."),
     ] = False,
-    n_jobs: Jobs = None,
-    overwrite: Overwrite = False,
-    **reading: Any,
 ) -> None:
     """Predict new trials, read with the saved model's mask and preprocessing."""
-    with _reporting(locals()) as arguments:
-        from bayes_fmri.jobs.decode import run_predict
-
-        run_predict(**arguments)
 
 
-@_command(reads=["metadata", "select", "mask"])
+@_job("metadata", "select", "mask", "keep_zeros")
 def maps(
     images: Annotated[list[str], Argument(help="Effect maps, or a folder of BIDS statmaps.")],
     output: Output,
@@ -221,22 +237,15 @@ def maps(
     permutations: Permutations = 4999,
     anatomy: Anatomy = None,
     seed: Seed = 0,
-    n_jobs: Jobs = None,
-    overwrite: Overwrite = False,
     table: Annotated[Path | None, _reading("Table with a row per map.")] = None,
     variances: Annotated[
         list[str] | None, _reading("Variance maps, or none. Default: those beside the maps.")
     ] = None,
-    **reading: Any,
 ) -> None:
     """Fit a group model to effect maps, and write its contrasts and their clusters."""
-    with _reporting(locals()) as arguments:
-        from bayes_fmri.jobs.maps import run_maps
-
-        run_maps(**arguments)
 
 
-@_command(reads=_all_but("atlas", "atlas_labels"))
+@_job(*_all_but("atlas", "atlas_labels"))
 def searchlight(
     images: Images,
     output: Output,
@@ -257,49 +266,40 @@ def searchlight(
     permutations: Permutations = 4999,
     anatomy: Anatomy = None,
     seed: Seed = 0,
-    n_jobs: Jobs = None,
-    overwrite: Overwrite = False,
-    **reading: Any,
 ) -> None:
     """Map where the classes can be decoded, and in how many people."""
-    with _reporting(locals()) as arguments:
-        from bayes_fmri.jobs.searchlight import run_searchlight
-
-        run_searchlight(**arguments)
 
 
-@_command(reads=["select", *_FEATURES, "confounds", *_CLEANING, "override_tr"])
+@_job("select", *_FEATURES, "confounds", *_CLEANING, "override_tr")
 def mine(
     files: Annotated[list[str], Argument(help="Region time series, images, or their folder.")],
     output: Output,
     window: Annotated[
         str | None,
-        Option(help="Volumes, seconds as in 60s, or auto. By default 30; for features, auto."),
+        _amount("Volumes, seconds as in 60s, or auto. By default 30; for features, auto."),
     ] = None,
-    step: Annotated[str, Option(help="Between the starts of windows, likewise.")] = "5",
+    step: Annotated[str, _amount("Between the starts of windows, likewise.")] = "5",
     threshold: Annotated[
         str | None,
-        Option(
-            help="The r that every pair must reach, negative for anticorrelation, or SDs above "
+        _amount(
+            "The r that every pair must reach, negative for anticorrelation, or SDs above "
             "its own as in 1.5sd. By default 0.7; for features, 1.5sd."
         ),
     ] = None,
     min_support: Annotated[
-        str | None, Option(help="A count of windows such as 250, or a fraction such as 0.05.")
+        str | None, _amount("A count of windows such as 250, or a fraction such as 0.05.")
     ] = None,
     max_size: Annotated[int | None, Option(help="The most regions in a group.")] = None,
     top_k: Annotated[int | None, Option(help="Keep only this many groups.")] = None,
     surrogates: Annotated[int, Option(min=0, help="Test groups against this many.")] = 0,
     min_length: Annotated[
-        str | None, Option(help="Also write correlated intervals of at least this length.")
+        str | None, _amount("Also write correlated intervals of at least this length.")
     ] = None,
     features: Annotated[
         list[str] | None,
         Option(help="Also a row per scan: pairs, groups, intervals, static, tangent; repeatable."),
     ] = None,
     seed: Seed = 0,
-    n_jobs: Jobs = None,
-    overwrite: Overwrite = False,
     participants: Annotated[Path | None, _reading("Table with a row per person.")] = None,
     id_column: Annotated[str | None, _reading("Its column of ids.")] = None,
     orientation: Annotated[
@@ -311,31 +311,16 @@ def mine(
     ] = None,
     displacement: Annotated[list[str] | None, _reading("Files of framewise displacement.")] = None,
     tr: Annotated[
-        str | None, _reading("Seconds per volume, or the column of --participants that has them.")
+        str | None,
+        _amount("Seconds per volume, or their column in --participants.", rich_help_panel=_PANEL),
     ] = None,
-    **reading: Any,
 ) -> None:
     """Find groups of regions that are correlated for a while."""
-    with _reporting(locals()) as arguments:
-        from bayes_fmri.jobs.mine import run_mine
-
-        numbers = {"window", "step", "threshold", "min_support", "min_length", "tr"}
-        for name in numbers & set(arguments):
-            arguments[name] = _number(arguments[name])
-        run_mine(**arguments)
-
-
-def _number(text: str) -> int | float | str:
-    """A count or a fraction, or else the text, as for ``60s``."""
-    try:
-        return int(text) if text.isdigit() else float(text)
-    except ValueError:
-        return text
 
 
 def _library_arguments(options: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, in the forms that the library takes."""
-    arguments = {name: value for name, value in options.items() if value not in (None, [])}
+    arguments = {name: value for name, value in options.items() if value not in (None, [], ())}
     # A shell expands "--events *.tsv" into one events file and further positional arguments.
     for name, ending in {"events": "events.tsv", "confounds": r"confounds_\w+.tsv"}.items():
         if name in arguments and "images" in arguments:
@@ -344,8 +329,9 @@ def _library_arguments(options: dict[str, Any]) -> dict[str, Any]:
             arguments["images"] = [path for path in arguments["images"] if path not in strays]
     if len(arguments.get("events", ())) == 1:
         arguments["events"] = arguments["events"][0]
-    if arguments.get("confounds") == ["none"]:
-        arguments["confounds"] = None
+    for name in ("confounds", "variances"):
+        if arguments.get(name) == ["none"]:
+            arguments[name] = None
     if "select" in arguments:
         arguments["select"] = {}
         for choice in options["select"]:
@@ -356,34 +342,36 @@ def _library_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _in_options(message: str, options: dict[str, Any]) -> str:
+def _in_options(message: Any, context: typer.Context) -> str:
     """Rewrite the library's advice, such as ``tr=``, as this command's options."""
+    flags = {one.name: one.opts[0] for one in context.command.params if one.opts[0][0] == "-"}
 
     def option(match: re.Match[str]) -> str:
-        if match[1] not in options:
+        if (flag := flags.get(_RENAMED.get(match[1], match[1]))) is None:
             return match[0]
         value = "" if match[2] == "True" else (match[2] or "").strip("'").replace("None", "none")
-        name = match[1].replace("_", "-").replace("confound-columns", "confound-column")
-        return f"--{name} {repr(value) if ' ' in value else value}".rstrip()
+        return f"{flag} {repr(value) if ' ' in value else value}".rstrip()
 
-    message = re.sub(r"select=\{'(\w+)': \[?'([^']*)'\]?\}", r"--select \1=\2", message)
+    message = re.sub(r"select=\{'(\w+)': \[?'([^']*)'\]?\}", r"--select \1=\2", str(message))
     return re.sub(r"(?<![\w/-])(\w+)=('[^']*'|True|None|\d+(?:\.\d+)?)?", option, message)
 
 
 @contextmanager
-def _reporting(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _reporting(context: typer.Context) -> Iterator[None]:
     """Print progress, warnings and bad input on standard error, with no traceback."""
-    options = dict(options)
-    options |= options.pop("reading", {})
+
+    def warn(message: Any, *_: Any, **__: Any) -> None:
+        log.warning("Warning: %s", _in_options(message, context))
+
     log, handler = logging.getLogger("bayes_fmri"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)
-            yield _library_arguments(options)
+            warnings.showwarning = warn
+            yield
     except (ValueError, OSError, MemoryError) as error:
-        typer.echo(f"Error: {_in_options(str(error), options)}", err=True)
+        typer.echo(f"Error: {_in_options(error, context)}", err=True)
         raise typer.Exit(1) from None
     finally:
         log.removeHandler(handler)

@@ -1,19 +1,17 @@
 """``bayes-fmri maps``."""
 
-from pathlib import Path
 from typing import Any
 
 from bayes_fmri.io.maps import read_maps
-from bayes_fmri.jobs.output import log, results_folder, write_contrasts, write_report
+from bayes_fmri.jobs.output import Results, log, neighbours
 from bayes_fmri.models.estimators.normal import HierarchicalNormal
 from bayes_fmri.plotting.maps import Canvas
 
 
-def run_maps(
+def run(
+    results: Results,
     images: list[str],
-    output: Path,
     *,
-    overwrite: bool,
     control: str,
     alpha: float,
     alternative: str,
@@ -27,31 +25,23 @@ def run_maps(
     **reading: Any,
 ) -> None:
     """Fit a group model to effect maps, and write each contrast's images and clusters."""
-    settings = {name: value for name, value in locals().items() if name != "reading"} | reading
-    if reading.get("variances") == ["none"]:
-        reading["variances"] = None
-    with results_folder(output, overwrite, "maps", settings) as (folder, record):
-        maps = read_maps(images, n_jobs=n_jobs, **reading)
-        log.info("%s", maps)
-        canvas = Canvas.read(maps.space, anatomy)
-        graph = canvas.graph
-        if graph is None and (spatial or control == "tfce"):
-            raise ValueError(
-                "--spatial and --control tfce need neighbours: NIfTI images, or cortex alone with "
-                "its meshes as --anatomy."
-            )
-        model = HierarchicalNormal(
-            formula=formula or "1", spatial=graph if spatial else None, n_jobs=n_jobs
-        ).fit(maps.X, maps.table, sigma=maps.sigma)
-        log.info("Fitted %s", model.formula_)
-        record |= {"inputs": maps.files, "found": maps.summary.as_dict(), "formula": model.formula_}
-        options: dict[str, Any] = {"control": control, "alternative": alternative, "graph": graph}
-        options |= {"fdr": alpha, "alpha": alpha, "n_permutations": permutations}
-        names: list[Any] = contrast or _usual_contrasts(model)
-        found = [model.contrast(name, random_state=seed, **options) for name in names]
-        write_contrasts(found, canvas, folder)
-        model.save(folder / "model.nc")
-        write_report(folder, record, maps, model, *found, mask=canvas)
+    maps = read_maps(images, n_jobs=n_jobs, **reading)
+    log.info("%s", maps)
+    canvas = Canvas.read(maps.space, anatomy)
+    is_needed = spatial or control == "tfce"
+    graph = neighbours(canvas, "--spatial or --control tfce") if is_needed else canvas.graph
+    model = HierarchicalNormal(
+        formula=formula or "1", spatial=graph if spatial else None, n_jobs=n_jobs
+    ).fit(maps.X, maps.table, sigma=maps.sigma)
+    log.info("Fitted %s", model.formula_)
+    results.record.update(inputs=maps.files, found=maps.summary.as_dict(), formula=model.formula_)
+    options: dict[str, Any] = {"control": control, "alternative": alternative, "graph": graph}
+    options |= {"fdr": alpha, "alpha": alpha, "n_permutations": permutations}
+    names: list[Any] = contrast or _usual_contrasts(model)
+    found = [model.contrast(name, random_state=seed, **options) for name in names]
+    results.write_contrasts(found, canvas)
+    model.save(results.folder / "model.nc")
+    results.write_report(maps, model, *found, mask=canvas)
 
 
 def _usual_contrasts(model: HierarchicalNormal) -> list[Any]:

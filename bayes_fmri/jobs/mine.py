@@ -8,15 +8,14 @@ import pandas as pd
 from bayes_fmri import mining
 from bayes_fmri.io.results import write_tsv
 from bayes_fmri.io.scans import read_scans
-from bayes_fmri.jobs.output import log, results_folder, write_report
+from bayes_fmri.jobs.output import Results, log
 from bayes_fmri.reports.connectivity import group_names
 
 
-def run_mine(
+def run(
+    results: Results,
     files: list[str],
-    output: Path,
     *,
-    overwrite: bool,
     window: int | str | None = None,
     step: int | str,
     threshold: float | str | None = None,
@@ -31,37 +30,34 @@ def run_mine(
     **reading: Any,
 ) -> None:
     """Write the transient groups of some scans and, on request, intervals and features."""
-    settings = {name: value for name, value in locals().items() if name != "reading"} | reading
-    with results_folder(output, overwrite, "mine", settings) as (folder, record):
-        scans = read_scans(files, n_jobs=n_jobs, **reading)
-        record["inputs"] = scans.metadata["file"].tolist()
-        record["found"] = scans.summary.as_dict()
-        log.info("Mining %r", scans)
-        censored = [int(mask.sum()) for mask in scans.censor]
-        about = scans.metadata.assign(volumes=scans.lengths, censored=censored, tr=scans.tr)
-        write_tsv(about.rename_axis("scan"), folder / "scans.tsv")
+    scans, folder = read_scans(files, n_jobs=n_jobs, **reading), results.folder
+    results.record.update(inputs=scans.metadata["file"].tolist(), found=scans.summary.as_dict())
+    log.info("Mining %r", scans)
+    censored = [int(mask.sum()) for mask in scans.censor]
+    about = scans.metadata.assign(volumes=scans.lengths, censored=censored, tr=scans.tr)
+    write_tsv(about.rename_axis("scan"), folder / "scans.tsv")
 
-        rule: dict[str, Any] = {"window": window, "step": step, "threshold": threshold}
-        rule = {name: value for name, value in rule.items() if value is not None}
-        rule |= {"min_support": min_support, "max_size": max_size, "n_jobs": n_jobs}
-        test: dict[str, Any] = {"null": True, "n_surrogates": surrogates} if surrogates else {}
-        groups = mining.mine_groups(scans, top_k=top_k, random_state=seed, **rule, **test)
-        log.info("Found %d groups", len(groups))
-        _write_groups(groups.reset_index(drop=True).rename_axis("group"), folder)
-        results: list[Any] = [groups]
-        if min_length is not None:
-            log.info("Finding intervals")
-            level = {name: rule[name] for name in rule.keys() & {"threshold", "n_jobs"}}
-            results.append(mining.lamina(scans, min_length, **level))
-            write_tsv(results[-1], folder / "intervals.tsv")
-        if features:
-            log.info("Computing features")
-            transformer = mining.TransientFeatures(features=features, min_length=min_length, **rule)
-            table = transformer.fit_transform(scans).reset_index(drop=True)
-            write_tsv(table.rename_axis("scan"), folder / "features.tsv")
-            transformer.save(folder / "features.nc")
-            results.append(f"features.tsv has {table.shape[1]:,} features of each scan.")
-        write_report(folder, record, scans, *results)
+    rule: dict[str, Any] = {"window": window, "step": step, "threshold": threshold}
+    rule = {name: value for name, value in rule.items() if value is not None}
+    rule |= {"min_support": min_support, "max_size": max_size, "n_jobs": n_jobs}
+    test: dict[str, Any] = {"null": True, "n_surrogates": surrogates} if surrogates else {}
+    groups = mining.mine_groups(scans, top_k=top_k, random_state=seed, **rule, **test)
+    log.info("Found %d groups", len(groups))
+    _write_groups(groups.reset_index(drop=True).rename_axis("group"), folder)
+    shown: list[Any] = [groups]
+    if min_length is not None:
+        log.info("Finding intervals")
+        level = {name: rule[name] for name in rule.keys() & {"threshold", "n_jobs"}}
+        shown.append(mining.lamina(scans, min_length, **level))
+        write_tsv(shown[-1], folder / "intervals.tsv")
+    if features:
+        log.info("Computing features")
+        transformer = mining.TransientFeatures(features=features, min_length=min_length, **rule)
+        table = transformer.fit_transform(scans).reset_index(drop=True)
+        write_tsv(table.rename_axis("scan"), folder / "features.tsv")
+        transformer.save(folder / "features.nc")
+        shown.append(f"features.tsv has {table.shape[1]:,} features of each scan.")
+    results.write_report(scans, *shown)
 
 
 def _write_groups(groups: pd.DataFrame, folder: Path) -> None:

@@ -11,16 +11,15 @@ from bayes_fmri.io.results import write_tsv
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.trials import read_plan
 from bayes_fmri.jobs.decode import MODELS
-from bayes_fmri.jobs.output import log, results_folder, write_report
+from bayes_fmri.jobs.output import Results, log
 from bayes_fmri.plotting.maps import Canvas
 from bayes_fmri.reports.maps import accuracy_clusters
 
 
-def run_searchlight(
+def run(
+    results: Results,
     images: list[str],
-    output: Path,
     *,
-    overwrite: bool,
     model: str,
     radius: float,
     separately: bool,
@@ -36,42 +35,37 @@ def run_searchlight(
     **reading: Any,
 ) -> None:
     """Decode in every sphere or region, and write the accuracies with their group inference."""
-    settings = {name: value for name, value in locals().items() if name != "reading"} | reading
-    with results_folder(output, overwrite, "searchlight", settings) as (folder, record):
-        plan = plan_trials(images, **reading)
-        if plan.space.grid.kind != "NIfTI":
-            raise ValueError("This command needs NIfTI images. For a surface, call searchlight().")
-        record["inputs"] = [name for part in plan.parts for name in part.names]
-        record["found"] = plan.summary.as_dict()
-        log.info("Reading %d trials\n%s", len(plan.table), plan.summary)
-        canvas, trials = Canvas.read(plan.space, anatomy), read_plan(plan, n_jobs)
-        result = evaluation.searchlight(
-            getattr(models, MODELS[model])(effects=effects),
-            trials.X,
-            trials.y,
-            radius=radius,
-            atlas=atlas,
-            separately=separately,
-            leave_out=leave_out,
-            cv=folds,
-            n_jobs=n_jobs,
-            random_state=seed,
+    plan, folder = results.note(plan_trials(images, **reading)), results.folder
+    if plan.space.grid.kind != "NIfTI":
+        raise ValueError("This command needs NIfTI images. For a surface, call searchlight().")
+    canvas, trials = Canvas.read(plan.space, anatomy), read_plan(plan, n_jobs)
+    result = evaluation.searchlight(
+        getattr(models, MODELS[model])(effects=effects),
+        trials.X,
+        trials.y,
+        radius=radius,
+        atlas=atlas,
+        separately=separately,
+        leave_out=leave_out,
+        cv=folds,
+        n_jobs=n_jobs,
+        random_state=seed,
+    )
+    log.info("%s", result)
+    results.record.update(design=result.design, chance=result.chance)
+    options: dict[str, Any] = {"n_permutations": permutations, "random_state": seed}
+    try:
+        group = evaluation.group_accuracy(
+            result, control=None if control == "none" else control, n_jobs=n_jobs, **options
         )
-        log.info("%s", result)
-        record |= {"design": result.design, "chance": result.chance}
-        options: dict[str, Any] = {"n_permutations": permutations, "random_state": seed}
-        try:
-            group = evaluation.group_accuracy(
-                result, control=None if control == "none" else control, n_jobs=n_jobs, **options
-            )
-        except ValueError as error:
-            raise ValueError(f"{error} With --control none, no family-wise map is made.") from None
-        _write_images(result, group, plan.space, folder)
-        if (clusters := accuracy_clusters(result, group, canvas)) is not None:
-            write_tsv(clusters, folder / "clusters.tsv")
-        if atlas is not None:
-            _write_regions(result, group, folder)
-        write_report(folder, record, trials, result, group, mask=canvas)
+    except ValueError as error:
+        raise ValueError(f"{error} With --control none, no family-wise map is made.") from None
+    _write_images(result, group, plan.space, folder)
+    if (clusters := accuracy_clusters(result, group, canvas)) is not None:
+        write_tsv(clusters, folder / "clusters.tsv")
+    if atlas is not None:
+        _write_regions(result, group, folder)
+    results.write_report(trials, result, group, mask=canvas)
 
 
 def _write_images(result: Any, group: Any, space: Space, folder: Path) -> None:
