@@ -51,7 +51,7 @@ _ID_PREFIXES = ("sub", "subj", "subject", "participant", "ses", "session", "run"
 
 @lru_cache(maxsize=4096)
 def role_of(name: Any) -> Role | None:
-    """What a column called ``name`` holds: ``"SITE_ID"`` gives ``"site"``, and ``"age"`` None."""
+    """What a column called ``name`` holds: ``"SITE_ID"`` gives ``"site"``, and ``"day"`` None."""
     letters = re.sub(r"[\W_]+", "", str(name).casefold())
     return next((role for role, known in _PATTERNS.items() if known.fullmatch(letters)), None)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from numbers import Integral
 from typing import Any
 
 import nibabel
@@ -15,6 +14,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.data.arguments import check_count
 
 # An ellipsoid of about the brain's size and place in MNI space, in mm.
 _BRAIN_CENTRE = np.array([0.0, -18.0, 12.0])
@@ -137,8 +137,7 @@ def simulate_study(
     """
     counts = {"n_subjects": n_subjects, "n_studies": n_studies, "n_runs": n_runs}
     for name, count in (counts | {"n_trials": n_trials}).items():
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name}={count!r} must be a positive integer.")
+        check_count(name, count, 1)
     if n_studies > n_subjects:
         raise ValueError(f"{n_subjects} subjects cannot fill {n_studies} studies.")
     if isinstance(conditions, str) or not 0 < len(set(conditions)) == len(conditions):

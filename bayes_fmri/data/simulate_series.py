@@ -93,9 +93,8 @@ def simulate_scans(
             if shortened and same_static:
                 lost = n_episodes * (duration - length) / max(n_volumes - n_episodes * length, 1)
                 shared = lost**0.5 * _smooth_noise(rng, n_volumes, 1, smoothing)
-                values[:, [first, *others]] = (1 - lost) ** 0.5 * values[
-                    :, [first, *others]
-                ] + shared
+                values[:, [first, *others]] *= (1 - lost) ** 0.5
+                values[:, [first, *others]] += shared
             for start in _episode_starts(rng, n_episodes if length else 0, length, n_volumes):
                 during = slice(start, start + length)
                 jitter = noise * rng.standard_normal((length, len(others)))

@@ -1,7 +1,6 @@
-"""Finding the table in a text file as people save it. Libraries parse its rows."""
+"""Finding the table in a text file as people save it, and reading its cells."""
 
 import csv
-import io
 import re
 import unicodedata
 from collections import Counter
@@ -30,10 +29,6 @@ _SEPARATORS = "\t;|, "
 _QUOTED_SEPARATOR, _QUOTED_BREAK = "\x01", "\x02"
 _QUOTED = re.compile(r'"[^"]*"')
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH FULL STOP}", "-.")
-# Before 3.1, pandas gets a number's last digit right only on request.
-_EXACT = {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
-#: NumPy has read a file this small before Arrow has woken its thread, or joblib its own.
-TINY_BYTES = 50_000
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[\N{NBSP}\N{NNBSP}\N{THIN SPACE}](?=\d{3}\b)")
@@ -50,33 +45,15 @@ class TextTable:
     empty_lines: list[int]
     separator: str
 
-    def head(self, count: int) -> Array:
-        """The cells of the first rows."""
-        return np.array([_split(row, self.separator) for row in self.rows[:count]], object)
+    def cells(self, rows: slice) -> Array:
+        """The text of some rows, as (rows, columns)."""
+        cells = [_split(row, self.separator) for row in self.rows[rows]]
+        return np.array(cells, object).reshape(len(cells), self.width)
 
-    def body(self, skip: int, numbers: bool = False) -> Array:
-        """The cells below ``skip`` rows: text, or floats if all are plain ``numbers``."""
-        shape = len(self.rows) - skip, self.rows[0].count(self.separator) + 1
-        cells = "\n".join([*self.rows[skip:], ""]).replace(self.separator, "\n")
-        column = _restored(cells, self.separator).encode()
-        if numbers:
-            with suppress(ValueError):
-                return _parse(column, self.separator, float).reshape(shape)
-        try:
-            return _parse(column, self.separator, object).reshape(shape)
-        except ValueError:
-            raise ValueError("this is not a text table, or a quote is left open.") from None
-
-
-def _parse(column: bytes, separator: str, dtype: type) -> Array:
-    """A cell per line. pandas spends longer on a column than on its cells, so all are in one."""
-    options: dict[str, Any] = {"skipinitialspace": dtype is object, "skip_blank_lines": False}
-    options |= (
-        {"na_values": MISSING, "keep_default_na": False} if dtype is float else {"na_filter": False}
-    )
-    options |= _EXACT
-    table = pd.read_csv(io.BytesIO(column), sep=separator, names=[0], dtype=dtype, **options)
-    return np.asarray(table.to_numpy(copy=True))
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.rows[0].count(self.separator) + 1
 
 
 def read_text(path: PathLike, n_lines: int | None = None) -> str:
@@ -90,37 +67,34 @@ def read_text(path: PathLike, n_lines: int | None = None) -> str:
 
 
 def plain_numbers(path: Path, start: TextTable, skip: int) -> Array:
-    """The body of a file whose ``start`` is known. A ValueError unless it is all plain numbers."""
-    with path.open("rb") as file:
-        for _ in range(start.lines[skip] - 1):
-            file.readline()
-        body = file.read()
-    width = start.rows[0].count(start.separator) + 1
-    if len(body) < TINY_BYTES and b"n/a" not in body and body.strip():
-        delimiter = start.separator.strip(" ") or None
-        values = np.loadtxt(io.BytesIO(body), comments=None, delimiter=delimiter, ndmin=2)
-    else:
-        values = _parse_with_arrow(body, start.separator, width)
+    """The body of a file whose ``start`` is known. A ValueError unless it is all plain numbers.
+
+    Arrow checks each row's width as it goes, and frees the GIL for the other files.
+    """
+    content = path.read_bytes()
+    if start.separator == " ":
+        content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
+    types = dict.fromkeys(map(str, range(start.width)), pa.float64())
+    table = arrow_csv.read_csv(
+        pa.BufferReader(content),
+        arrow_csv.ReadOptions(
+            use_threads=False, column_names=list(types), skip_rows=start.lines[skip] - 1
+        ),
+        arrow_csv.ParseOptions(delimiter=start.separator),
+        arrow_csv.ConvertOptions(column_types=types, null_values=list(MISSING)),
+    )
+    values = np.concatenate([b.to_tensor(null_to_nan=True).to_numpy() for b in table.to_batches()])
     # A row with nothing in it may be a gap in the data or only in the layout.
-    has_empty_row = np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any()
-    if has_empty_row or len(values) < 2 or values.shape[1] != width:
+    if len(values) < 2 or all_nan(values).any():
         raise ValueError("The rows must be looked at one by one.")
     return values
 
 
-def _parse_with_arrow(body: bytes, separator: str, width: int) -> Array:
-    """Arrow checks each row's width as it goes, and frees the GIL for the other files."""
-    if separator == " ":
-        body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
-    types = dict.fromkeys(map(str, range(width)), pa.float64())
-    table = arrow_csv.read_csv(
-        pa.BufferReader(body),
-        arrow_csv.ReadOptions(use_threads=False, column_names=list(types)),
-        arrow_csv.ParseOptions(delimiter=separator),
-        arrow_csv.ConvertOptions(column_types=types, null_values=list(MISSING)),
-    )
-    parts = [batch.to_tensor(null_to_nan=True).to_numpy() for batch in table.to_batches()]
-    return np.concatenate(parts)
+def all_nan(rows: Array) -> Array:
+    """Whether each row is NaN throughout. Most are settled by their first value."""
+    found: Array = np.isnan(rows[:, 0])
+    found[found] = np.isnan(rows[found]).all(axis=1)
+    return found
 
 
 def find_table(path: PathLike, n_lines: int | None = None) -> TextTable:
@@ -193,18 +167,14 @@ def _rows(content: str, separator: str) -> dict[int, str]:
     return dict(zip(lines, rows, strict=False))
 
 
-def _restored(text: str, separator: str) -> str:
-    return text.replace(_QUOTED_SEPARATOR, separator).replace(_QUOTED_BREAK, "\n")
-
-
 def _split(row: str, separator: str) -> list[str]:
-    """The cells of one row, to tell what kind of row it is."""
     if '"' not in row:
         return row.split(separator)
-    cells = next(csv.reader([row], delimiter=separator, skipinitialspace=True))
+    # An open quote swallows the separators after it, and so at least the one added here.
+    *cells, _ = next(csv.reader([row + separator], delimiter=separator, skipinitialspace=True))
     if len(cells) != row.count(separator) + 1:
         raise ValueError(f"a quote is left open in {row[:40]!r}.")
-    return [_restored(cell, separator) for cell in cells]
+    return [c.replace(_QUOTED_SEPARATOR, separator).replace(_QUOTED_BREAK, "\n") for c in cells]
 
 
 def _header(rows: dict[int, str], separator: str, width: int, last: list[str]) -> tuple[int, str]:
@@ -270,8 +240,10 @@ def _plain(cell: str) -> str:
 
 def to_numbers(cells: Array, lines: Any, names: Any) -> Array:
     """Convert (rows, columns) cells to floats; ``lines`` and ``names`` locate a bad one."""
+    if cells.dtype != object:
+        return cells
     with suppress(TypeError, ValueError):
-        return cells.astype(np.float64, copy=False)
+        return np.where((cells == "n/a") | (cells == ""), np.nan, cells).astype(np.float64)
     plain = ["nan" if pd.isna(cell) else _plain(str(cell)) for cell in cells.flat]
     doubtful = [(n, "which is not a number.") for n, c in enumerate(plain) if not is_number(c)]
     commas = [n for n, cell in enumerate(plain) if _DECIMAL_COMMA.fullmatch(cell)]

@@ -21,10 +21,10 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MOST_COMPRESSION = 1032  # The limit of the deflate format.
 # Each file in flight holds a whole run in memory, and a disk feeds few readers.
 _DEFAULT_READERS = 4
 _TOPICS = ("Files", "Labels", "Timing", "Confounds", "Left out", "Missing", "Respelt", "Unusable")
-_MOST_PHRASES = 6
 
 
 class FileError(ValueError):
@@ -42,11 +42,13 @@ class Summary(Counter[tuple[str, str]]):
         return {topic: phrases for topic, phrases in topics.items() if phrases}
 
     def __str__(self) -> str:
-        lines = []
-        for topic, phrases in self.as_dict().items():
-            more = [f"and {len(phrases) - _MOST_PHRASES} more"] * (len(phrases) > _MOST_PHRASES)
-            lines.append(f"  {topic}: {'; '.join(phrases[:_MOST_PHRASES] + more)}")
-        return "\n".join(lines)
+        topics = self.as_dict().items()
+        return "\n".join(f"  {name}: {'; '.join(abridged(own, 6))}" for name, own in topics)
+
+
+def abridged(items: list[Any], most: int) -> list[Any]:
+    """The first ``most`` items, and then how many more there are."""
+    return items if len(items) <= most else [*items[:most], f"and {len(items) - most:,} more"]
 
 
 def is_path(source: Any) -> bool:

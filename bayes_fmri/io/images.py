@@ -22,11 +22,10 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.io.bids import modern_name
-from bayes_fmri.io.files import FileError, decoding, is_path, name_of
+from bayes_fmri.io.files import MOST_COMPRESSION, FileError, decoding, is_path, name_of
 
 _KIND = "a NIfTI, CIFTI or GIFTI image"
 _CHUNK_BYTES = 2**21
-_MOST_COMPRESSION = 1032  # The limit of the deflate format.
 _MOST_LOCATIONS = 2**30  # A whole head at 0.25 mm has 2**29 voxels.
 _SECONDS = {"sec": 1.0, "unknown": 1.0, "msec": 1e-3, "usec": 1e-6}
 _CIFTI_LOCATIONS = ("CIFTI_INDEX_TYPE_BRAIN_MODELS", "CIFTI_INDEX_TYPE_PARCELS")
@@ -249,7 +248,7 @@ class Image:
         claimed = math.prod(shape) * proxy.dtype.itemsize
         path = Path(str(proxy.file_like))
         held = path.stat().st_size
-        room = held * _MOST_COMPRESSION if _is_gzipped(path) else held - proxy.offset
+        room = held * MOST_COMPRESSION if _is_gzipped(path) else held - proxy.offset
         if claimed > room or min(shape) < 1 or self.grid.size > _MOST_LOCATIONS:
             raise FileError(
                 f"{self.name}: the header claims shape {shape}, a size of {claimed:,} bytes, in a "

@@ -15,7 +15,7 @@ from bayes_fmri.io.files import FileError, Summary, as_list, is_path
 from bayes_fmri.io.images import Image
 from bayes_fmri.io.labels import Selection, as_index, describe_images
 from bayes_fmri.io.layout import Layout
-from bayes_fmri.io.plan import Plan, _choose_space
+from bayes_fmri.io.plan import Plan, choose_space
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.trials import read_plan
 
@@ -109,7 +109,7 @@ def read_maps(
     sources = [source for source in sources if not (is_path(source) and source in beside)]
     bids.refuse_duplicates(sources, None)
     opened = (Image(source, f"Image {number}") for number, source in enumerate(sources))
-    space, checked = _choose_space(sources, opened, mask, None, None, layout, keep_zeros)
+    space, checked = choose_space(sources, opened, mask, None, None, layout, keep_zeros)
     keep_zeros |= space.grid.kind != "NIfTI" and mask is None
     summary, choice = layout.summary, Selection(None, None, needs_labels=False)
     about = describe_images(sources, metadata, summary)

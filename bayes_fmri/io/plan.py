@@ -74,7 +74,7 @@ def plan_trials(
     opened = (Image(source, f"Image {number}") for number, source in enumerate(sources))
     if space is None:
         regions = mask, atlas, atlas_labels
-        space, checked = _choose_space(sources, opened, *regions, layout, keep_zeros)
+        space, checked = choose_space(sources, opened, *regions, layout, keep_zeros)
     else:
         checked = [space.admit(image, "the fitted model") for image in opened]
     # With no mask, a surface keeps the vertices that are zero in every image, such as its wall.
@@ -147,7 +147,7 @@ def _with_events(layout: Layout, runs: list[Any]) -> list[Any]:
     return [run for task, run in zip(tasks, runs, strict=True) if task in timed] or runs
 
 
-def _choose_space(
+def choose_space(
     sources: list[Any],
     opened: Iterator[Image],
     mask: Any,

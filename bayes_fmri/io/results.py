@@ -82,13 +82,8 @@ def read_tsv(path: PathLike, text: tuple[str, ...] = _LABELS) -> Any:
     >>> read_tsv("scores.tsv").iloc[0].tolist()
     ['007', '=1+1']
     """
-    table = pd.read_csv(
-        path,
-        sep="\t",
-        dtype=dict.fromkeys(text, str),
-        na_values=["n/a"],
-        keep_default_na=False,
-    )
+    types = dict.fromkeys(text, str)
+    table = pd.read_csv(path, sep="\t", dtype=types, na_values=["n/a"], keep_default_na=False)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].map(unescape, na_action="ignore")
     return table.rename(columns=unescape)
@@ -100,6 +95,6 @@ def _escape(cell: Any) -> Any:
     return cell
 
 
-def unescape(cell: str) -> str:
+def unescape(cell: Any) -> Any:
     """Take off the apostrophe that `write_tsv` put in front of a formula."""
-    return cell[1:] if cell.startswith("'") and _ESCAPED.match(cell) else cell
+    return cell[1:] if isinstance(cell, str) and cell[:1] == "'" and _ESCAPED.match(cell) else cell

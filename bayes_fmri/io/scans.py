@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.arguments import check_choice
 from bayes_fmri.io import bids
 from bayes_fmri.io.atlases import check_atlas_space
 from bayes_fmri.io.cleaning import (
@@ -24,7 +25,7 @@ from bayes_fmri.io.cleaning import (
     read_outliers,
     with_global_signal,
 )
-from bayes_fmri.io.delimited import TINY_BYTES
+from bayes_fmri.io.delimited import all_nan
 from bayes_fmri.io.files import FileError, Summary, is_path, map_files, name_of, naming
 from bayes_fmri.io.images import Image, is_image
 from bayes_fmri.io.labels import per_file
@@ -35,6 +36,8 @@ from bayes_fmri.io.series import ORIENTATIONS, at_even_steps, read_series
 from bayes_fmri.io.space import FILL, Space, build_space
 from bayes_fmri.io.tables import are_codes, find_column
 from bayes_fmri.io.timing import Clock, listed_times, repetition_time
+
+_TINY_BYTES = 50_000  # Such a file is read before joblib has woken a thread.
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class ScanFile:
             nuisance = read_nuisance(
                 self.confounds, len(values), self.settings, self.name, summary, self.displacement
             )
-            censored = nuisance.censored | flagged | np.isnan(values).all(axis=1)
+            censored = nuisance.censored | flagged | all_nan(values)
             sizes = None if self.space is None else self.space.sizes
             nuisance = with_global_signal(replace(nuisance, censored=censored), values, sizes)
             values = _cleaned(values, nuisance, times, self.settings)
@@ -100,7 +103,8 @@ class ScanFile:
         if self.space is None or self.image is None:
             values, regions = read_series(self.source, self.orientation, self.variable)
             # A region outside the field of view is zero throughout.
-            values[:, ~values.any(axis=0)] = np.nan
+            zeros = np.flatnonzero(values[0] == 0)
+            values[:, zeros[~values[:, zeros].any(axis=0)]] = np.nan
             if np.fmin.reduce(values, axis=None) <= max(FILL[1:]):
                 values[are_codes(values)] = np.nan
         elif self.image.n_volumes < 2 or (self.image.holds_maps and self.tr is None):
@@ -195,12 +199,12 @@ def read_scans(
         max_fd=max_fd,
         **options,
     )
-    tiny = all(file.image is None and file.source.stat().st_size < TINY_BYTES for file in files)
+    tiny = all(file.image is None and file.source.stat().st_size < _TINY_BYTES for file in files)
     series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs, tiny))
     scans = line_up(series, metadata, all_regions([one.outline for one in series], regions))
     for one, values in zip(series, scans, strict=True):
         summary.update(one.summary)
-        summary["Missing", "regional series"] += int(np.isnan(values).all(axis=0).sum())
+        summary["Missing", "regional series"] += int(all_nan(values.T).sum())
     scans.summary, scans.preprocessing = summary, files[0].settings
     return scans
 
@@ -233,8 +237,8 @@ def plan_scans(
     """The files that `read_scans` reads, a row of metadata for each, and what was found."""
     if unknown:
         raise TypeError(f"read_scans has no option {min(unknown)!r}.")
-    if orientation not in (None, *ORIENTATIONS):
-        raise ValueError(f"orientation must be one of {ORIENTATIONS}, not {orientation!r}.")
+    if orientation is not None:
+        check_choice("orientation", orientation, ORIENTATIONS)
     if displacement is not None and max_fd is None:
         raise ValueError("displacement needs max_fd, the millimetres above which to censor.")
     settings = Preprocessing(
@@ -306,11 +310,8 @@ def _open_images(
             yield None, None
             continue
         image = Image(source, name)
-        if (
-            atlas is None
-            and mask is None
-            and not (image.grid.has_parcels or image.grid.kind == "GIFTI")
-        ):
+        has_regions = image.grid.has_parcels or image.grid.kind == "GIFTI"
+        if atlas is None and mask is None and not has_regions:
             raise FileError(f"{name}: this holds voxels or vertices. Pass atlas= to get regions.")
         space = next((old for old in built if not old.grid.difference(image.grid)), None)
         if space is None:

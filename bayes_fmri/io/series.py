@@ -17,7 +17,7 @@ from bayes_fmri.io.delimited import (
     plain_numbers,
     to_numbers,
 )
-from bayes_fmri.io.files import decoding
+from bayes_fmri.io.files import MOST_COMPRESSION, decoding
 from bayes_fmri.io.results import unescape
 from bayes_fmri.io.tables import is_unnamed
 
@@ -47,7 +47,7 @@ def read_series(
 
 def oriented(values: Array, orientation: str | None) -> Array:
     """A bare array as (time, regions)."""
-    if values.ndim != 2 or values.dtype.kind not in "fiu":
+    if values.ndim != 2 or values.dtype.kind not in "fiu" or not values.size:
         raise ValueError(
             f"it holds {values.dtype} of shape {values.shape}, not a table of numbers."
         )
@@ -76,7 +76,7 @@ def _read_matlab(path: Path, variable: str | None) -> Array:
     if variable not in tables and (variable is not None or len(tables) != 1):
         raise ValueError(f"say which table holds the series with variable=: it has {tables}.")
     variable = variable or tables[0]
-    if np.prod(shapes[variable], dtype=float) > 1032 * path.stat().st_size:
+    if np.prod(shapes[variable], dtype=float) > MOST_COMPRESSION * path.stat().st_size:
         raise ValueError(
             f"the header claims shape {shapes[variable]}, more than the file can hold."
         )
@@ -93,25 +93,24 @@ def _names(cells: Array) -> list[str]:
 
 @lru_cache(maxsize=4096)  # The files of a cohort repeat their headers.
 def _name(cell: str) -> str:
-    return unescape(cell.strip().lstrip("# "))
+    return str(unescape(cell.strip().lstrip("# ")))
 
 
 def _read_cells(path: Path, is_quick: bool) -> tuple[TextTable, list[str] | None, bool, Array]:
     """The table, its header if any, whether its rows have names, and the cells below the header."""
     table = find_table(path, _HEAD_ROWS + 2 if is_quick else None)
-    head = table.head(_HEAD_ROWS)
+    head = table.cells(slice(_HEAD_ROWS))
     skip = int(_is_header(head))
     header = _names(head[0]) if skip else None
     if len(head) - skip < 2:
         raise ValueError("it has fewer than two rows of numbers.")
     has_names = not any(map(is_number, head[skip:, 0]))
     has_names |= bool(header and header[0].casefold() in _REGION_NAMES)
-    is_plain = not has_names and "" not in (header or ())[is_quick:]
-    if is_quick and not is_plain:
-        return _read_cells(path, is_quick=False)
-    if is_quick:
-        return table, header, False, plain_numbers(path, table, skip)
-    return table, header, has_names, table.body(skip, numbers=is_plain)
+    if not is_quick:
+        return table, header, has_names, table.cells(slice(skip, None))
+    if has_names or "" in (header or ())[1:]:
+        raise ValueError("The rows must be looked at one by one.")
+    return table, header, False, plain_numbers(path, table, skip)
 
 
 def _read_text(path: Path, orientation: str | None) -> tuple[Array, list[str] | None]:

@@ -203,10 +203,10 @@ class Space:
         full[:, self.locations] = maps if self.membership is None else maps[:, self.membership]
         return self.grid.to_image(full, names)
 
-    def write_image(self, values: Any, stem: PathLike) -> str:
+    def write_image(self, values: Any, stem: PathLike, background: float = 0.0) -> str:
         """Write `to_image` to ``stem`` plus the extension of its kind, and return that path."""
         path = f"{stem}{self.grid.extension}"
-        content = self.to_image(values).to_bytes()
+        content = self.to_image(values, background).to_bytes()
         with atomically(path) as scratch:
             scratch.write_bytes(igzip.compress(content, mtime=0) if path[-3:] == ".gz" else content)
         return path

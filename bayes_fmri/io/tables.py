@@ -51,7 +51,7 @@ class NotANumber(str):
 
 
 def read_table(source: Any, numbers: bool = False) -> pd.DataFrame:
-    """A table indexed by line. A file's cells are text, unless they are all plain ``numbers``."""
+    """A table indexed by line. A file's cells are text: labels, or raw if meant as ``numbers``."""
     if not is_path(source):
         table = pd.DataFrame(source)
         if table.index.names == [None] and table.index.inferred_type in ("string", "mixed"):
@@ -60,22 +60,22 @@ def read_table(source: Any, numbers: bool = False) -> pd.DataFrame:
         table = table.reset_index(named) if named else table
         return table.set_axis(np.arange(len(table)) + 1).rename(columns=str)
     found = find_table(source)
-    header = found.head(1)[0]
+    header = found.cells(slice(1))[0]
     skip = int(not all(map(is_number, header)))
-    body, lines = found.body(skip, numbers), found.lines[skip:]
+    body, lines = found.cells(slice(skip, None)), found.lines[skip:]
     names = [unescape(name.strip()) for name in (header if skip else map(str, range(len(header))))]
     names[0] = names[0].lstrip("# ")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"the column {repeated[0]!r} appears twice.")
-    if body.dtype == object:
+    if not numbers:  # Few of a confounds table's hundreds of columns are ever used.
         body = np.asarray(np.frompyfunc(_label, 1, 1)(body))
-        for row in np.flatnonzero((body == [n or None for n in names]).all(axis=1) & skip)[:1]:
-            raise ValueError(f"line {lines[row]} repeats the header.")
-        if is_unnamed(names[0]) and not all(map(is_number, filter(None, body[:, 0]))):
-            names[0] = ROW_NAMES
+    for row in np.flatnonzero((body == [n or None for n in names]).all(axis=1) & skip)[:1]:
+        raise ValueError(f"line {lines[row]} repeats the header.")
+    if is_unnamed(names[0]) and not all(map(is_number, filter(None, body[:, 0]))):
+        names[0] = ROW_NAMES
     kept = [column for column, name in enumerate(names) if not is_unnamed(name)]
     columns = pd.Index([names[column] for column in kept], object)
-    return pd.DataFrame(body[:, kept], np.array(lines, int), columns, body.dtype)
+    return pd.DataFrame(body[:, kept], np.array(lines, int), columns, object)
 
 
 def is_unnamed(name: str) -> bool:

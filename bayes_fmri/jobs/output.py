@@ -18,8 +18,10 @@ from typing import Any
 import pandas as pd
 
 from bayes_fmri.data.graph import Graph
+from bayes_fmri.io.files import abridged
 from bayes_fmri.io.plan import Plan
 from bayes_fmri.io.results import write_tsv
+from bayes_fmri.io.space import Space
 from bayes_fmri.plotting.maps import Canvas
 from bayes_fmri.reports.assembly import report
 from bayes_fmri.reports.maps import contrast_clusters
@@ -29,6 +31,7 @@ log = logging.getLogger("bayes_fmri")
 
 RECORD = "record.json"
 _MOST_LISTED = 50
+_P_VALUES = ("p_corrected", "q_value", "tail")
 _PACKAGES = "bayes-fmri nibabel nilearn numba numpy pandas scikit-learn scipy"
 _PIECES, _PIECE_BYTES = 37, 2**15  # A prime, so that the pieces fall on different slices.
 
@@ -58,13 +61,17 @@ class Results:
         log.info("Reading %d trials of %d features from %d images\n%s", *sizes, plan.summary)
         return plan
 
+    def write_images(self, maps: Mapping[str, Any], space: Space) -> None:
+        """An image under each name. A p-value is 1 outside the mask, as 0 would pass any test."""
+        for name, values in maps.items():
+            space.write_image(values, self.folder / name, float(name.endswith(_P_VALUES)))
+
     def write_contrasts(self, contrasts: list[Any], canvas: Canvas) -> None:
         """Files are numbered, and a table says which is which: a name never enters a path."""
         rows, space, folder = [], canvas.where, self.folder
         for number, found in enumerate(contrasts, start=1):
             stem, count = contrast_stem(number), int(found["discovery"].sum())
-            for statistic in found:
-                space.write_image(found[statistic], folder / f"{stem}_{statistic}")
+            self.write_images({f"{stem}_{name}": found[name] for name in found}, space)
             if space.regions is not None or space.grid.has_parcels:
                 write_tsv(found.to_dataframe(), folder / f"{stem}.tsv")
             if (clusters := contrast_clusters(found, canvas)) is not None:
@@ -84,16 +91,14 @@ class Results:
         if warned := record["warnings"]:
             page.add(SUMMARY, f"The run gave {len(warned)} warning(s): see Diagnostics.")
             page.sections[DIAGNOSTICS][:0] = warned[:_MOST_LISTED]
-        given = {
-            name: _abridged(v) if isinstance(v, list) else v
-            for name, v in record["settings"].items()
-        }
+        settings = record["settings"].items()
+        given = {k: abridged(v, _MOST_LISTED) if isinstance(v, list) else v for k, v in settings}
         about = {"command": f"bayes-fmri {record['command']}", "started": record["started"]}
         page.add(
             RUN,
             Facts(about),
             Facts(given, "Settings"),
-            Facts({"read": _abridged(record["inputs"])}, "Files"),
+            Facts({"read": abridged(record["inputs"], _MOST_LISTED)}, "Files"),
             Facts(record["versions"], "Versions"),
         )
         for name, content in page.files.items():
@@ -184,11 +189,6 @@ def neighbours(canvas: Canvas, option: str) -> Graph:
             "meshes as --anatomy."
         )
     return canvas.graph
-
-
-def _abridged(items: list[Any]) -> list[Any]:
-    more = len(items) - _MOST_LISTED
-    return [*items[:_MOST_LISTED], *[f"and {more:,} more, in {RECORD}"] * (more > 0)]
 
 
 class _Warnings(logging.Handler):

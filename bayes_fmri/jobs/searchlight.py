@@ -60,7 +60,7 @@ def run(
         )
     except ValueError as error:
         raise ValueError(f"{error} With --control none, no family-wise map is made.") from None
-    _write_images(result, group, plan.space, folder)
+    _write_images(result, group, plan.space, results)
     if (clusters := accuracy_clusters(result, group, canvas)) is not None:
         write_tsv(clusters, folder / "clusters.tsv")
     if atlas is not None:
@@ -68,12 +68,12 @@ def run(
     results.write_report(trials, result, group, mask=canvas)
 
 
-def _write_images(result: Any, group: Any, space: Space, folder: Path) -> None:
+def _write_images(result: Any, group: Any, space: Space, results: Results) -> None:
     maps = {"accuracy": result.accuracy, "accuracy_by_subject": result.per_subject}
-    for name, values in (maps | {f"group_{name}": group[name] for name in group}).items():
-        space.write_image(result.neighbourhoods.to_features(values), folder / name)
-    people = result.per_subject["subject"].to_numpy()
-    write_tsv(pd.DataFrame({"map": range(len(people)), "subject": people}), folder / "subjects.tsv")
+    maps |= {f"group_{name}": group[name] for name in group}
+    results.write_images({k: result.neighbourhoods.to_features(v) for k, v in maps.items()}, space)
+    people = pd.DataFrame({"subject": result.per_subject["subject"].to_numpy()})
+    write_tsv(people.rename_axis("map"), results.folder / "subjects.tsv")
 
 
 def _write_regions(result: Any, group: Any, folder: Path) -> None:

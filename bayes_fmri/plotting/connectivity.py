@@ -18,10 +18,10 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.scans import Scans, ScansLike, as_scans
 from bayes_fmri.mining.settings import Length
 from bayes_fmri.mining.support import group_correlation
+from bayes_fmri.plotting.axes import legend, name_ticks, new_axes
 
 Coordinates: TypeAlias = pd.DataFrame | Mapping[Hashable, ArrayLike] | ArrayLike
 
-_MOST_ROW_LABELS = 40
 _SIGNED = "RdBu_r"
 
 
@@ -117,9 +117,7 @@ def plot_interval_raster(
     ax.set(xlim=(0, end), ylim=(max(len(rows), 1) - 0.5, -0.5))
     ax.set_xlabel("Volume" if tr is None else "Time (s)")
     counts = np.bincount(codes)
-    every = -(-max(len(names), 1) // _MOST_ROW_LABELS)
-    middles = counts.cumsum() - (counts + 1) / 2
-    ax.set_yticks(middles[::every], names[::every], parse_math=False)
+    name_ticks(ax.yaxis, names, counts.cumsum() - (counts + 1) / 2, length=60)
     return ax
 
 
@@ -283,10 +281,8 @@ def plot_difference_matrix(
     scale = _signed_scale(ax, rows, value)
     ax.imshow(matrix, cmap=_SIGNED, norm=scale, interpolation="nearest")
     ax.axline((0, 0), slope=1, color="0.6", linewidth=0.6)
-    ticks = range(0, len(names), -(-len(names) // _MOST_ROW_LABELS))
-    labels = [str(names[tick]) for tick in ticks]
-    ax.set_xticks(ticks, labels, parse_math=False, rotation=90, fontsize="x-small")
-    ax.set_yticks(ticks, labels, parse_math=False, fontsize="x-small")
+    name_ticks(ax.xaxis, names)
+    name_ticks(ax.yaxis, names)
     ax.spines[:].set_visible(True)
     ax.set_title(f"Above the diagonal: {len(found):,} pairs with p ≤ {alpha:g}", fontsize="medium")
     return ax
@@ -387,7 +383,7 @@ def _places(coords: Coordinates, regions: Sequence[Hashable]) -> Array:
 
 
 def _new_axes(width: float, height: float) -> Axes:
-    _, ax = plt.subplots(figsize=(width, height), layout="constrained")
+    ax = new_axes(width, height)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -404,15 +400,7 @@ def _join(group: Sequence[Hashable]) -> str:
 
 
 def _legend(ax: Axes, handles: Sequence[Any], labels: Sequence[Any], below: bool = False) -> None:
-    """A legend outside the axes, in which a dollar sign in a name stays a dollar sign."""
-    legend = ax.legend(
-        handles,
-        [str(label) for label in labels],
-        loc="upper center" if below else "lower center",
-        bbox_to_anchor=(0.5, 0 if below else 1),
-        ncols=1 if below else 4,
-        frameon=False,
-        fontsize="small",
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    """A legend outside the axes."""
+    side, height, columns = ("upper center", 0, 1) if below else ("lower center", 1, 4)
+    style = {"ncols": columns, "fontsize": "small"}
+    legend(ax, handles, labels, loc=side, bbox_to_anchor=(0.5, height), **style)

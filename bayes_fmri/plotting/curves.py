@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bayes_fmri.evaluation.curves import LearningCurve
+from bayes_fmri.plotting.axes import legend
 
 _USUAL = ("accuracy", "log_loss", "calibration_error", "r2", "correlation", "rmse")
 
@@ -55,13 +56,7 @@ def plot_learning_curve(curve: LearningCurve, metrics: Sequence[str] | None = No
             panel.set_yscale("log")
         panel.set(xlabel=f"subject's own {unit}", ylabel=name.replace("_", " "))
         panel.set_xticks(places, [str(size) for size in sizes])
-    legend = figure.legend(
-        axes[0, 0].lines[: len(methods)],
-        [str(method) for method in methods],
-        loc="outside upper center",
-        ncols=min(len(methods), len(metrics) + 1),
-        frameon=False,
-    )
-    for label in legend.get_texts():
-        label.set_parse_math(False)
+    columns = min(len(methods), len(metrics) + 1)
+    lines = axes[0, 0].lines[: len(methods)]
+    legend(figure, lines, methods, loc="outside upper center", ncols=columns)
     return figure

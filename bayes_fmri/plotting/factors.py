@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.utils.validation import check_is_fitted
 
-_MOST_LABELS = 40
+from bayes_fmri.plotting.axes import MOST_NAMED, name_ticks, new_axes
 
 
 def plot_factor_sharing(model: Any, ax: Axes | None = None) -> Figure:
@@ -39,9 +38,7 @@ def plot_factor_sharing(model: Any, ax: Axes | None = None) -> Figure:
     table = model.sharing_.sort_values("n_domains", ascending=False, kind="stable")
     shares = 100 * model.variance_explained_[table.index].T
     n_factors, n_domains = shares.shape
-    if ax is None:
-        size = (4.5 + 0.25 * min(n_domains, _MOST_LABELS), 1.8 + 0.25 * min(n_factors, 80))
-        ax = plt.subplots(figsize=size, layout="constrained")[1]
+    ax = ax or new_axes(4.5 + 0.25 * min(n_domains, MOST_NAMED), 1.8 + 0.25 * min(n_factors, 80))
     figure = ax.figure.figure
     if not n_factors:
         ax.text(0.5, 0.5, "No factors above the noise", ha="center", transform=ax.transAxes)
@@ -56,8 +53,7 @@ def plot_factor_sharing(model: Any, ax: Axes | None = None) -> Figure:
         for name, scope, owner in zip(table.index, table["scope"], table["owner"], strict=True)
     ]
     ax.set_yticks(np.arange(n_factors) + 0.5, labels, parse_math=False)
-    shown = np.arange(0, n_domains, -(-n_domains // _MOST_LABELS))
-    ax.set_xticks(shown + 0.5, map(str, shares.columns[shown]), rotation=90, parse_math=False)
+    name_ticks(ax.xaxis, shares.columns, np.arange(n_domains) + 0.5)
     ax.invert_yaxis()
     ax.set_xlabel("domain")
     return figure

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,8 +11,8 @@ from bayes_fmri._runtime.arrays import evenly
 from bayes_fmri.data.features import feature_names, select_features
 from bayes_fmri.models.estimators.base import HierarchicalModel
 from bayes_fmri.models.hierarchy.contrasts import contrast_weights
+from bayes_fmri.plotting.axes import MOST_NAMED, legend, name_ticks, new_axes
 
-_MOST_NAMED = 40
 _MOST_DRAWN = 400
 
 
@@ -63,22 +62,18 @@ def plot_shrinkage(
 
     order = np.argsort(np.where(np.isnan(own), shrunk, own))
     places = np.arange(len(order))
-    if ax is None:
-        height = float(np.clip(1.5 + 0.2 * len(order), 3, 8))
-        ax = plt.subplots(figsize=(5.5, height), layout="constrained")[1]
+    ax = ax or new_axes(5.5, float(np.clip(1.5 + 0.2 * len(order), 3, 8)))
     ax.hlines(places, own[order], shrunk[order], color="0.75", zorder=1)
     sizes = 15 + 45 * counts.sum(axis=1) / max(counts.sum(axis=1).max(), 1e-300)
     label = "own mean (area: data)"
     ax.scatter(own[order], places, sizes[order], facecolors="white", edgecolors="0.3", label=label)
     ax.scatter(shrunk[order], places, 22, color="C0", label="estimate")
     ax.axvline(population[column], color="C1", linestyle="--", label="population", zorder=0)
-    ticks = evenly(places, _MOST_NAMED)
-    domains = [str(name) for name in model.theta_["domain"].values[order[ticks]]]
-    ax.set_yticks(ticks, domains, fontsize=8, parse_math=False)
+    name_ticks(ax.yaxis, model.theta_["domain"].values[order])
     where = f" in feature {names[column]}" if len(names) > 1 else ""
     ax.set_xlabel(f"{'mean' if contrast is None else contrast}{where}", parse_math=False)
     ax.legend(frameon=False, fontsize=8, loc="lower right")
-    return _figure(ax)
+    return ax.figure.figure
 
 
 def plot_variance_shares(
@@ -102,25 +97,21 @@ def plot_variance_shares(
     """
     _check_model(model)
     names, table = feature_names(model), model.variance_shares_
-    shares = table.values.reshape(table.sizes["source"], -1)
+    sources = table["source"].values
+    shares = table.values.reshape(len(sources), -1)
     chosen = select_features(names, features)
     chosen = chosen[np.isfinite(shares[-1, chosen])]
     chosen = evenly(chosen[np.argsort(shares[-1, chosen])], _MOST_DRAWN)
-    if ax is None:
-        ax = plt.subplots(figsize=(7.5, 3.4), layout="constrained")[1]
+    ax = ax or new_axes(7.5, 3.4)
     edges, tops = np.arange(len(chosen) + 1) - 0.5, np.cumsum(shares[:, chosen], axis=0)
-    for index, (source, top) in enumerate(zip(table["source"].values, tops, strict=True)):
+    for index, (source, top) in enumerate(zip(sources, tops, strict=True)):
         colour = "0.85" if index == len(tops) - 1 else f"C{index}"
         bottom = top - shares[index, chosen]
         ax.stairs(top, edges, baseline=bottom, fill=True, color=colour, label=str(source))
-    named = chosen if len(chosen) <= _MOST_NAMED else chosen[:0]
-    labels = [str(name) for name in names[named]]
-    ax.set_xticks(np.arange(len(named)), labels, rotation=90, fontsize=8, parse_math=False)
+    name_ticks(ax.xaxis, names[chosen] if len(chosen) <= MOST_NAMED else ())
     ax.set(xlim=edges[[0, -1]], ylim=(0, 1), xlabel="feature", ylabel="share of variance")
-    legend = ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), reverse=True)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return _figure(ax)
+    legend(ax, ax.patches[-len(tops) :], sources, loc=(1.01, 0.4), reverse=True)
+    return ax.figure.figure
 
 
 def _check_model(model: object) -> None:
@@ -130,9 +121,3 @@ def _check_model(model: object) -> None:
             "For a Pipeline, pass its last step."
         )
     check_is_fitted(model)
-
-
-def _figure(ax: Axes) -> Figure:
-    figure = ax.get_figure(root=True)
-    assert isinstance(figure, Figure)
-    return figure

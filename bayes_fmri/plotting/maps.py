@@ -15,11 +15,11 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.io.files import FileError, decoding, is_path, name_of
 from bayes_fmri.io.space import Space
+from bayes_fmri.plotting.axes import MOST_NAMED, name_ticks, shorten
 from bayes_fmri.plotting.views import BrainView, Surface, Volume, mni_template
 
 _STANDARD_SPACES = (3, 4)  # NIfTI's codes for Talairach and MNI coordinates.
 _CORTEX = ("CIFTI_STRUCTURE_CORTEX_LEFT", "CIFTI_STRUCTURE_CORTEX_RIGHT")
-_MOST_NAMED = 40
 # In pixels.
 _WIDTH, _DPI, _TITLE, _CAPTION, _BAR = 1200, 115, 30, 22, 100
 
@@ -134,7 +134,7 @@ class Canvas:
     def _profiles(self, layers: Sequence[Layer], figure: Figure, names: Any) -> Figure:
         n_features = len(layers[0].values)
         names = getattr(self.where, "features", names)
-        ticks = dict(enumerate(names)) if names is not None and len(names) <= _MOST_NAMED else {}
+        ticks = dict(enumerate(names)) if names is not None and len(names) <= MOST_NAMED else {}
         if self.unit == "grayordinates":
             parts = pd.Series(self.where.grid.axis.name[self.where.locations]).drop_duplicates()
             wide = parts[np.diff(parts.index, append=n_features) > n_features / 40]
@@ -152,8 +152,7 @@ class Canvas:
             axes.spines[["top", "right"]].set_visible(False)
         panels[-1].set(xlim=(-0.5, n_features - 0.5), xlabel=f"{self.unit}, in the order read")
         if ticks:
-            labels = [shorten(name, 24) for name in ticks.values()]
-            panels[-1].set_xticks([*ticks], labels, rotation=90, size=8, parse_math=False)
+            name_ticks(panels[-1].xaxis, ticks.values(), [*ticks], 24)
         return figure
 
 
@@ -183,12 +182,6 @@ def plot_maps(maps: Mapping[str, Any], mask: Any = None, *, anatomy: Any = None)
     canvas = Canvas.read(mask, anatomy)
     layers = [Layer.signed(str(title), canvas.place(values)) for title, values in maps.items()]
     return canvas.draw(layers, plt.figure())
-
-
-def shorten(label: Any, most: int = 60) -> str:
-    """A label on one line that a figure has room for."""
-    text = " ".join(str(label).encode(errors="replace").decode().split())
-    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _open(source: Any) -> Any:

@@ -1,6 +1,5 @@
 """Which domains belong together."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -8,8 +7,7 @@ from matplotlib.patches import Rectangle
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from bayes_fmri.models.estimators.mixture import DomainMixture
-
-_MOST_NAMED = 60
+from bayes_fmri.plotting.axes import name_ticks, new_axes
 
 
 def plot_coclustering(model: DomainMixture, *, ax: Axes | None = None) -> Figure:
@@ -48,24 +46,15 @@ def plot_coclustering(model: DomainMixture, *, ax: Axes | None = None) -> Figure
         sure = (together > 0.95).argmax(axis=1)
         order = np.argsort(np.argsort(order)[sure], kind="stable")
     order = order[np.argsort(labels[order], kind="stable")]
-    if ax is None:
-        side = float(np.clip(2.5 + 0.12 * n_domains, 4, 9))
-        ax = plt.subplots(figsize=(side + 1, side), layout="constrained")[1]
+    side = float(np.clip(2.5 + 0.12 * n_domains, 4, 9))
+    ax = ax or new_axes(side + 1, side)
     image = ax.imshow(together[np.ix_(order, order)], vmin=0, vmax=1, cmap="Blues")
     sizes = np.bincount(labels)
-    for corner, size in zip(np.cumsum(sizes) - sizes - 0.5, sizes, strict=True):
-        ax.add_patch(
-            Rectangle(
-                (corner, corner), float(size), float(size), fill=False, color="C1", clip_on=False
-            )
-        )
-    ticks = np.arange(0, n_domains, -(-n_domains // _MOST_NAMED))
-    names = [str(name) for name in coclustering["domain"].values[order[ticks]]]
-    ax.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
-    ax.set_yticks(ticks, names, fontsize=8, parse_math=False)
+    for corner, size in zip(np.cumsum(sizes) - sizes - 0.5, sizes.tolist(), strict=True):
+        ax.add_patch(Rectangle((corner, corner), size, size, fill=False, color="C1", clip_on=False))
+    for axis in (ax.xaxis, ax.yaxis):
+        name_ticks(axis, coclustering["domain"].values[order])
     chance = float(model.n_clusters_probabilities_.sel(n_clusters=len(sizes)))
     ax.set_title(f"{len(sizes)} cluster{'s' * (len(sizes) > 1)} (probability {chance:.2f})")
     ax.figure.colorbar(image, ax=ax, label="probability of sharing a cluster", shrink=0.8)
-    figure = ax.get_figure(root=True)
-    assert isinstance(figure, Figure)
-    return figure
+    return ax.figure.figure

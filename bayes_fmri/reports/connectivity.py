@@ -52,8 +52,8 @@ def add_groups(page: Page, groups: pd.DataFrame, scans: Scans | None) -> None:
     """What ``mine_groups`` found."""
     settings, n_windows = groups.attrs["settings"], groups.attrs["n_windows"]
     test = next((name for name in _NULLS if name in groups), None)
-    largest = f", of up to {groups['size'].max()} regions" * bool(len(groups))
-    page.add(SUMMARY, f"{len(groups):,} groups were found in {n_windows:,} windows{largest}.")
+    largest = f" of up to {groups['size'].max()} regions" * bool(len(groups))
+    page.add(SUMMARY, f"{len(groups):,} groups{largest} were found in {n_windows:,} windows.")
     page.add(DESIGN, "The scans were mined together, whoever gave them. No window spans two.")
     page.add(MODEL, words := " ".join(_group_methods(settings)).strip())
     page.add(METHODS, words)

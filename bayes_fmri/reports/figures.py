@@ -1,4 +1,4 @@
-"""A report's small charts. Labels are drawn as they are, never as mathematics."""
+"""A report's small charts."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_fmri.plotting.maps import shorten
+from bayes_fmri.plotting.axes import legend, name_ticks, shorten
 from bayes_fmri.reports.page import Picture
 
-_MOST_TICKS, _MOST_BARS = 40, 20
+_MOST_BARS = 20
 _BLUE, _GREY = "#2166ac", "0.55"
 
 
@@ -20,10 +20,8 @@ def matrix(table: pd.DataFrame, caption: str, highest: float | None = 1) -> Pict
     axes = _axes(table.columns.name, table.index.name, (side + 0.6, side))
     image = axes.imshow(table, vmin=0, vmax=highest, cmap="Blues", aspect="auto")
     axes.figure.colorbar(image, shrink=0.7)
-    for axis, labels, turn in ((axes.xaxis, table.columns, 90), (axes.yaxis, table.index, 0)):
-        if len(labels) <= _MOST_TICKS:
-            names = [shorten(label, 24) for label in labels]
-            axis.set_ticks(range(len(labels)), names, rotation=turn, size=8, parse_math=False)
+    name_ticks(axes.xaxis, table.columns, length=24)
+    name_ticks(axes.yaxis, table.index, length=24)
     return _picture(axes, caption)
 
 
@@ -46,7 +44,7 @@ def bars(values: pd.Series, caption: str, expected: Any = None) -> Picture:
     axes.barh(places, values.to_numpy(), color=_BLUE)
     if expected is not None:
         axes.plot(np.asarray(expected)[:_MOST_BARS], places, "|", color="C1", ms=11, mew=2)
-    axes.set_yticks(places, [shorten(name, 70) for name in values.index], size=8, parse_math=False)
+    name_ticks(axes.yaxis, values.index, places, 70)
     return _picture(axes, caption)
 
 
@@ -54,16 +52,14 @@ def dots(table: pd.DataFrame, label: str, caption: str, line: float | None = Non
     """A dot for each row in each column, the rows ordered by the first column."""
     table = table.sort_values(table.columns[0])
     axes, places = _axes("", label, (9, 3)), np.arange(len(table))
-    handles = [axes.plot(places, values.to_numpy(), "o", ms=4)[0] for _, values in table.items()]
+    handles = axes.plot(places, table.to_numpy(), "o", ms=4)
+    for other in handles[1:]:  # Rings, so that a tie hides no dot.
+        other.set(markersize=8, fillstyle="none")
     if line is not None:
         axes.axhline(line, color=_GREY, linestyle=":")
-    named = len(table) <= _MOST_TICKS
-    names = [shorten(name, 20) for name in table.index] if named else []
-    axes.set_xticks(places[: len(names)], names, rotation=90, size=8, parse_math=False)
+    name_ticks(axes.xaxis, table.index, length=20)
     if len(handles) > 1:
-        legend = axes.legend(handles, map(shorten, table), loc=(1.01, 0.5), frameon=False)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        legend(axes, handles, map(shorten, table), loc=(1.01, 0.5))
     return _picture(axes, caption)
 
 

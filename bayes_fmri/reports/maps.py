@@ -128,7 +128,7 @@ def add_searchlight(page: Page, result: Searchlight, group: Any, canvas: Canvas)
     caption = f"{result.design}. Chance is {chance:.3g}."
     if group is not None and "discovery" in group:
         count = f"{int(group['discovery'].sum()):,}"
-        page.add(SUMMARY, f"It is above chance in {count}, at a family-wise error rate of 0.05.")
+        page.add(SUMMARY, f"At a family-wise error rate of 0.05, {count} beat chance.")
         shown = where.to_features(accuracy.where(group["discovery"]))
         title = f"{count} above chance, family-wise"
         layers.append(layers[0]._replace(title=title, values=shown, is_solid=True))

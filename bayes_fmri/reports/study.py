@@ -1,5 +1,6 @@
 """What was read, how it was cleaned, and how its labels were understood."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from bayes_fmri.data.groupings import Grouping
 from bayes_fmri.data.labels import index_columns
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.io.cleaning import Preprocessing
+from bayes_fmri.io.files import abridged
+from bayes_fmri.io.labels import LEVELS
+from bayes_fmri.io.layout import distinctive_words
 from bayes_fmri.io.maps import EffectMaps
 from bayes_fmri.io.space import Space
 from bayes_fmri.plotting.maps import Canvas
@@ -53,11 +57,22 @@ def add_effect_maps(page: Page, maps: EffectMaps, canvas: Canvas) -> None:
 
     values = maps.X.to_numpy()[:, evenly(np.arange(maps.X.shape[1]), _MOST_COMPARED)]
     sizes = pd.DataFrame(np.abs(values).T).median()
-    names = maps.X.index.map(lambda key: " ".join(map(str, np.atleast_1d(key))))
+    names = _map_names(maps)
     caption = "The size of each map. One far from the rest may be in other units, or faulty."
     page.add(
         DIAGNOSTICS, figures.dots(sizes.set_axis(names).to_frame(), "median |value|", caption, 0)
     )
+
+
+def _map_names(maps: EffectMaps) -> list[str]:
+    """What tells the maps apart: their ids, or else their files' paths, or else their places."""
+    labels = index_columns(maps.X)
+    if ids := [labels[name] for name in LEVELS if len(set(labels.get(name, ()))) > 1]:
+        return [" ".join(map(str, own)) for own in zip(*ids, strict=True)]
+    files = maps.files[: len(maps.files) // (1 if maps.sigma is None else 2)]
+    if len(files) == len(maps.X):
+        return [" ".join(sorted(own)) for own in distinctive_words([*map(Path, files)])]
+    return [str(row) for row in range(len(maps.X))]
 
 
 def add_scans(page: Page, scans: Scans) -> None:
@@ -98,10 +113,7 @@ def _count(grouping: Grouping) -> str:
 
 def _add_reading(page: Page, data: Any, facts: dict[str, Any]) -> None:
     found = data.summary.as_dict() if hasattr(data, "summary") else {}
-    for topic, phrases in found.items():
-        more = [f"and {len(phrases) - _MOST_PHRASES:,} more"] * (len(phrases) > _MOST_PHRASES)
-        facts[topic] = phrases[:_MOST_PHRASES] + more
-    page.add(READ, Facts(facts))
+    page.add(READ, Facts(facts | {k: abridged(own, _MOST_PHRASES) for k, own in found.items()}))
 
 
 def _features(space: Space | None, canvas: Canvas, data: Any) -> str:

@@ -179,7 +179,7 @@ def test_mine_writes_what_the_library_computes(tmp_path):
     features = TransientFeatures(window=20, features="pairs").fit_transform(scans)
     np.testing.assert_allclose(read_tsv(tmp_path / "out/features.tsv")[features.columns], features)
     text = read_page(tmp_path / "out/report.html").text
-    assert f"{len(groups)} groups were found" in text and "Windows of 40 s" in text
+    assert f"{len(groups)} groups of up to " in text and "Windows of 40 s" in text
 
 
 def test_mine_finds_anticorrelated_groups(tmp_path):
@@ -252,6 +252,7 @@ def bad_files(study, tmp_path, monkeypatch):
         ("decode bold.nii --events events.tsv --contrast face-horse", ["horse"]),
         ("decode bold.nii --events events.tsv --start-time -50", ["past the end"]),
         ("decode bold.nii --events events.tsv --anatomy late.tsv", ["late.tsv", "image"]),
+        ("decode bold.nii --leave-out none --permutations 9", ["--leave-out none does not"]),
         ("decode bold.nii --select rest", ["KEY=VALUE"]),
         ("predict newer.nc bold.nii", ["newer.nc", "newer version"]),
         ("predict events.tsv bold.nii", ["events.tsv", "not a saved"]),

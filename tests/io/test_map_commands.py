@@ -48,6 +48,13 @@ def effects(tmp_path_factory):
     return folder
 
 
+def test_p_values_are_one_outside_the_mask(effects, tmp_path):
+    save(inside := np.indices(SHAPE)[0] < 5, mask := tmp_path / "mask.nii")
+    run("maps", effects, "--mask", mask, "--keep-zeros", "-o", tmp_path / "out")
+    assert (volume(tmp_path / "out/contrast-01_q_value.nii.gz")[~inside] == 1).all()
+    assert not volume(tmp_path / "out/contrast-01_mean.nii.gz")[~inside].any()
+
+
 def test_maps_writes_what_the_library_computes(effects, tmp_path):
     model = "--table", effects / "people.tsv", "--formula", "age + group"
     test = "--contrast", "age", "--contrast", "group", "--control", "tfce", "--permutations", 199

@@ -172,6 +172,7 @@ def test_written_labels_come_back_unchanged_and_are_no_formulas(tmp_path):
     ]
     labels += ['say "hi"', "007", "-1", "NA", "n/a", "None", "../up", "顔", ""]
     table = pd.DataFrame({"label": labels, "=header": -0.1}, pd.Index(labels, name="subject"))
+    table["known"] = [np.nan, *[True] * (len(labels) - 1)]
     write_tsv(table, tmp_path / "a.tsv")
     pd.testing.assert_frame_equal(read_tsv(tmp_path / "a.tsv"), table.reset_index())
     with (tmp_path / "a.tsv").open(newline="", encoding="utf-8") as file:

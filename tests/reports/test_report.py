@@ -1,5 +1,6 @@
 """A report says what was run and no more, and shows users' text as text."""
 
+import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,12 +8,13 @@ from sklearn.decomposition import PCA
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
-from bayes_fmri import Scans, cross_validate
+from bayes_fmri import Scans, cross_validate, read_maps
 from bayes_fmri.data import simulate_study
 from bayes_fmri.mining import lamina, mine_groups, static_correlation
 from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
 from bayes_fmri.reports import report
 from bayes_fmri.reports.connectivity import _mean_correlation
+from bayes_fmri.reports.study import _map_names
 from tests.reports.reading import Parsed, read_page
 
 AWKWARD = ['<b onclick="x">&amp;', r"$\frac{$ {{ 7 * 7 }}"]
@@ -95,6 +97,15 @@ def test_a_table_or_a_single_outcome_is_reported_by_name(shape):
     page = report(model, model.contrast(threshold=1, alternative="greater", fdr=0.1))
     assert f"rate of 0.1 (above 1): {len(shape)} for mean" in repr(page)
     assert (AWKWARD[0] in read_page(page.to_html()).text) == (len(shape) == 2)
+
+
+@pytest.mark.parametrize("stem", ["sub-{}_cope", "site{}_cope"])
+def test_a_map_of_odd_size_can_be_traced_to_its_file(stem, tmp_path):
+    for number in (1, 2):
+        image = nib.Nifti1Image(np.full((2, 2, 2), float(number)), np.eye(4))
+        image.to_filename(tmp_path / f"{stem.format(number)}.nii")
+    expected = [stem.format(number).removesuffix("_cope") for number in (1, 2)]
+    assert _map_names(read_maps(tmp_path / "*.nii")) == expected
 
 
 def test_mining_is_described_by_its_own_settings(scans):
