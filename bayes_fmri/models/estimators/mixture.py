@@ -13,7 +13,6 @@ from bayes_fmri.data.domains import Label
 from bayes_fmri.models.calibration.calibrator import Calibration
 from bayes_fmri.models.estimators.classifier import HierarchicalClassifier
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
-from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.naive_bayes import NaiveBayesDecoder
 from bayes_fmri.models.hierarchy.protocols import Axes
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -166,7 +165,7 @@ class DomainMixture(HierarchicalClassifier):
 
     def _fit_means(self, statistics: CellStatistics, known_noise: Array | None) -> MixtureFit:
         return MixtureFit.build(
-            MarginalFit.at_mode(System.build(statistics, self.prior), self.n_jobs),
+            System.build(statistics, self.prior),
             ClusterSettings(float(self.concentration), int(self.max_clusters), int(self.n_sweeps)),
             np.random.default_rng(self.random_state),
             self.n_jobs,

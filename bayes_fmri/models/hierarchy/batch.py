@@ -189,7 +189,8 @@ def read_covariates(design: StudyDesign, names: Sequence[str]) -> tuple[list[Cov
                 f"The columns at hand are {list(design.labels)}."
             )
         columns |= {(name, level): own for level, own in code(name, design.labels[name]).items()}
-    return list(columns), np.column_stack([np.empty((design.n_rows, 0)), *columns.values()])
+    values = np.array([*columns.values()], float).reshape(len(columns), design.n_rows)
+    return list(columns), values.T.copy()
 
 
 def take_features(array: Array, features: slice | Array) -> Array:
@@ -203,8 +204,8 @@ def take_features(array: Array, features: slice | Array) -> Array:
 
 def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:
     """Row numbers ordered by group, and where each group starts (with the end last)."""
-    order = np.argsort(codes, kind="stable")
-    return order, np.searchsorted(codes[order], np.arange(n_groups + 1))
+    order = codes.argsort(kind="stable")
+    return order, codes[order].searchsorted(np.arange(n_groups + 1))
 
 
 def map_columns(

@@ -12,6 +12,7 @@ components has the correlation matrix ``L L'``, where row i of L is the unit vec
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Blocks(NamedTuple):
 class Pattern(NamedTuple):
     """The lower triangle of the normal equations, with room for its factor, stored by column.
 
-    Random effects come first, then class means, then covariates.
+    Random effects come first, then class means (but see ``Design.by_size``), then covariates.
     """
 
     starts: Array  # (n_coefficients + 1,) where each column begins; its diagonal is first
@@ -82,6 +83,7 @@ class Pattern(NamedTuple):
     slots: Array  # (n_cells, n_terms, n_terms) the entry for each pair of a cell's terms
     values: Array  # (n_terms,) which of the slopes, then covariates, a term multiplies; or -1
     typical: Array  # (n_terms,) what it multiplies in the average example
+    first_mean: int  # the column of the first class mean
     blocks: Blocks | None  # with None, the code for correlations is not even compiled
 
 
@@ -158,7 +160,7 @@ class Design:
         by_cell = levels.reshape(len(statistics.domains) * n_conditions, -1)
         return cls(components, by_cell, n_conditions, n_covariates, slopes, typical)
 
-    @property
+    @cached_property
     def sizes(self) -> Array:
         """The number of levels of each component."""
         return np.asarray(self.levels.max(axis=0) + 1)
@@ -248,38 +250,41 @@ class Design:
         per_type = [
             n // self.n_conditions**c.per_condition for c, n in zip(parts, sizes, strict=True)
         ]
-        order = sorted(range(len(parts)), key=lambda i: (-per_type[i], parts[i].columns, -sizes[i]))
-        return order if self.is_by_type else sorted(order, key=lambda i: -sizes[i])
+        return sorted(range(len(parts)), key=lambda i: (-per_type[i], parts[i].columns, -sizes[i]))
 
     @cached_property
     def by_size(self) -> "Design":
-        """With less fill where a group has more classes than members, but other ``positions``."""
+        """With less fill where classes outnumber domains, but with other ``positions``."""
         other = replace(self, is_by_type=False)
-        return self if other.elimination_order() == self.elimination_order() else other
+        return self if list(other._spans) == list(self._spans) else other
+
+    @cached_property
+    def _spans(self) -> dict[int, slice]:
+        """The columns of each component, and (as -1) of the class means, in their order."""
+        sizes, order = [*self.sizes.tolist(), self.n_conditions], [*self.elimination_order(), -1]
+        order = order if self.is_by_type else sorted(order, key=lambda i: -sizes[i])
+        stops = accumulate(sizes[i] for i in order)
+        return {i: slice(stop - sizes[i], stop) for i, stop in zip(order, stops, strict=True)}
 
     @cached_property
     def positions(self) -> list[slice]:
         """Where each component's coefficients lie among all."""
-        order = self.elimination_order()
-        stops = dict(zip(order, np.cumsum(self.sizes[order]).tolist(), strict=True))
-        return [slice(stops[i] - size, stops[i]) for i, size in enumerate(self.sizes.tolist())]
+        return [self._spans[index] for index in range(len(self.components))]
 
     @cached_property
     def pattern(self) -> Pattern:
         """The sparsity pattern of the normal equations and of their Cholesky factor."""
-        order = self.elimination_order()
-        sizes = self.sizes[order]
-        n_cells, n_random = len(self.levels), int(sizes.sum())
-        size = n_random + self.n_fixed
-        terms = np.empty((n_cells, len(order) + 1 + self.n_covariates), np.intp)
-        terms[:, : len(order)] = self.levels[:, order] + (np.cumsum(sizes) - sizes)
-        terms[:, len(order)] = (
-            n_random + np.arange(n_cells) % self.n_conditions * self.has_class_means
-        )
-        terms[:, len(order) + 1 :] = np.arange(size - self.n_covariates, size)
+        order, n_cells = list(self._spans), len(self.levels)
+        first_mean, size = self._spans[-1].start, int(self.sizes.sum()) + self.n_fixed
+        classes = np.arange(n_cells) % self.n_conditions * self.has_class_means
+        terms = np.empty((n_cells, len(order) + self.n_covariates), np.intp)
+        terms[:, : len(order)] = np.column_stack([self.levels, classes])[:, order]
+        terms[:, : len(order)] += [span.start for span in self._spans.values()]
+        terms[:, len(order) :] = np.arange(size - self.n_covariates, size)
 
         below: list[set[int]] = [set() for _ in range(size)]
-        below[n_random].update(range(n_random + 1, size))
+        if self.is_by_type:  # So that the fixed effects have all their covariances.
+            below[first_mean].update(range(first_mean + 1, size))
         for first, *rest in terms.tolist():
             below[first].update(rest)
         rows, starts = [], [0]
@@ -300,13 +305,13 @@ class Design:
 
         components, sloped = self._variance_of_each(size), self.sloped
         values = [sloped.index(i) if i in sloped else -1 for i in order]
-        values += [-1, *range(len(sloped), len(sloped) + self.n_covariates)]
-        typical = np.concatenate([self.typical[order], [1.0], np.zeros(self.n_covariates)])
+        values += range(len(sloped), len(sloped) + self.n_covariates)
+        typical = np.append(np.append(self.typical, 1.0)[order], np.zeros(self.n_covariates))
         layout = start_of, row_of, components, terms, slots(terms), np.array(values), typical
         if not self.blocks:
-            return Pattern(*layout, None)
+            return Pattern(*layout, first_mean, None)
         parameters, block_starts, members = self._correlated(components)
-        return Pattern(*layout, Blocks(parameters, block_starts, slots(members)))
+        return Pattern(*layout, first_mean, Blocks(parameters, block_starts, slots(members)))
 
     def _variance_of_each(self, n_coefficients: int) -> Array:
         parameters = np.full(n_coefficients, len(self.is_correlation))

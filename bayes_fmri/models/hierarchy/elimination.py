@@ -51,7 +51,8 @@ def assemble(pattern: Pattern, equations: Equations, start: int, stop: int) -> N
     """The normal equations of a span of features."""
     span, width = slice(start, stop), stop - start
     lanes = span if equations.counts.shape[1] > 1 else slice(1)
-    values = np.hstack([equations.slope_means[..., lanes], equations.covariate_means[..., lanes]])
+    columns = equations.slope_means[..., lanes], equations.covariate_means[..., lanes]
+    values = np.concatenate(columns, axis=1)
     normal = Normal(
         np.zeros((len(pattern.rows), values.shape[2])),
         np.zeros((len(pattern.components), width)),

@@ -78,7 +78,7 @@ class Folds:
             parts = [measure(*self.reduce(part, block, fold), i, block) for i, fold in folds]
             return np.concatenate(parts, axis=1)
 
-        width = int(np.clip(_BLOCK_MEANS // len(system.design.levels), 256, 4096))
+        width = 256 * min(max(round(_BLOCK_MEANS / 256 / len(system.design.levels)), 1), 10)
         return np.asarray(np.sum(map_threads(measure_block, blocks(n_features, width), n_jobs), 0))
 
     def scored(self) -> tuple[Array, Array, Array]:

@@ -158,7 +158,7 @@ class MarginalFit(SystemFit):
             observed = statistics.counts.any(axis=0)
             noise = np.where(observed[observed.any(axis=1)].all(axis=0), noise, 0.0)
         mean, spread = solution.theta.reshape(shape), solution.spread.reshape(shape)
-        population, slopes = np.split(solution.fixed, [shape[1]])
+        population, slopes = self.population, solution.fixed[shape[1] :]
         if new_domains:
             between = self.system.design.typical_ratios(solution.log_ratios).sum(axis=0)
             wide = 1 + solution.fixed_variance[: shape[1]] + between

@@ -227,11 +227,14 @@ def solve(
 ) -> None:
     """Fill in the noise and the means of the features from ``at`` on."""
     coefficients, covariance, _, noise = condition(pattern, normal, precision)
-    span, first_fixed = slice(at, at + len(noise)), len(coefficients) - len(out.fixed)
+    span, n_covariates = slice(at, at + len(noise)), len(equations.covariate_products)
     covariance = stretch_entries(pattern, equations.scales[:, span], covariance)
-    out.noise[span], out.fixed_variance[:, span] = noise, covariance[pattern.starts[first_fixed:-1]]
+    n_means, diagonals = len(out.fixed) - n_covariates, pattern.starts[:-1]
+    out.noise[span] = noise
+    out.fixed_variance[:n_means, span] = covariance[diagonals[pattern.first_mean :][:n_means]]
+    out.fixed_variance[n_means:, span] = covariance[diagonals[len(diagonals) - n_covariates :]]
     write_means(pattern, equations, coefficients, out.fixed, out.theta, at)
-    typical = pattern.typical[: len(pattern.typical) - len(equations.covariate_products)]
+    typical = pattern.typical[: len(pattern.typical) - n_covariates]
     _write_spread(pattern.slots, typical, covariance, out.spread, at, len(noise))
 
 
@@ -265,8 +268,8 @@ def write_means(
         for f in range(width):
             coefficients[column, f] *= equations.scales[column, at + f]
     for index in range(len(fixed)):
-        column, target = len(coefficients) - len(fixed) + index, fixed[index, at:]
-        is_mean = index < len(fixed) - n_covariates
+        is_mean, target = index < len(fixed) - n_covariates, fixed[index, at:]
+        column = index + (pattern.first_mean if is_mean else len(coefficients) - len(fixed))
         for f in range(width):
             coefficients[column, f] += centre[f] if is_mean else 0.0
             target[f] = coefficients[column, f]

@@ -128,7 +128,7 @@ class NaiveBayesDecoder:
     ) -> Array:
         """Calibrated, of shape (n_examples, n_conditions)."""
         scenarios = fit.class_scores(examples.less(self.slope_shift), new_domains, n_jobs, drawn)
-        counts = np.append(fit.statistics.cell_counts.sum(axis=1), np.zeros(len(new_domains)))
+        counts = np.concatenate([fit.statistics.cell_counts.sum(axis=1), [0] * len(new_domains)])
         if scenarios.are_familiar:
             counts = np.where(counts > 0, self.typical, 0.0)
         own, population = scenarios.scores.transpose(0, 2, 1, 3)

@@ -1,5 +1,7 @@
 """Naive Bayes log densities of examples under a predictive distribution."""
 
+from functools import reduce
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
@@ -48,11 +50,11 @@ def distances(
     means = np.empty((0, 0)) if population is None else population
 
     def measure(array: Array, first: int, block: slice) -> Array:
-        located = examples._replace(values=array)
+        located = Examples(array, *examples[1:])
         return _distances(located, first, groups, predictive, means, block.start, block.stop)
 
-    width = max(256, 8192 // predictive.mean.shape[1])  # Keeps a domain's classes in cache.
-    sums = np.sum(map_columns(measure, examples.values, n_jobs, width), axis=0)
+    width = 64 * max(8, 64 // predictive.mean.shape[1])  # Keeps a domain's classes in cache.
+    sums = reduce(iadd, map_columns(measure, examples.values, n_jobs, width))
     if not np.isfinite(sums).all():
         refuse_infinity(examples.values)
         raise ValueError("The input has values too far from the training data to score.")
@@ -78,41 +80,11 @@ def student_scores(sums: Array) -> Array:
 class _Weights(NamedTuple):
     """One domain's part of a predictive, for a block of features."""
 
+    means: Array  # (n_conditions, width)
     precision: Array  # (n_conditions, width)
-    log_det: Array  # (n_conditions,)
     centre: Array  # (n_conditions, width) the population's means plus the domain's offset
     common: Array  # (width,) the classes' average precision
-
-
-@kernel(fastmath=REORDER)
-def _weigh(
-    predictive: Predictive, population: Array, domain: int, extra: float, start: int, out: _Weights
-) -> None:
-    precision, log_det, centre, common = out
-    n_conditions, width = precision.shape
-    noise, offset, factors = predictive.noise[start:], np.zeros(width), np.empty(width)
-    for f in range(width):
-        common[f] = 0.0
-    for c in range(n_conditions):
-        spread, mean = predictive.spread[domain, c, start:], predictive.mean[domain, c, start:]
-        shared = population[c, start:] if len(population) else mean
-        for f in range(width):
-            precision[c, f] = 1.0 / (noise[f] * (spread[f] + extra)) if noise[f] > 0 else 0.0
-        for f in range(width):
-            common[f] += precision[c, f] / n_conditions
-            factors[f] = spread[f] + extra if precision[c, f] > 0 else 1.0
-        for f in range(width):
-            centre[c, f] = shared[f]
-            offset[f] += (mean[f] - shared[f]) / n_conditions
-        product, log_det[c] = 1.0, 0.0
-        for f in range(width):
-            product *= factors[f]
-            if not 1e-150 < product < 1e150:  # One logarithm serves many features.
-                product, log_det[c] = 1.0, log_det[c] + np.log(product)
-        log_det[c] += np.log(product)
-    for c in range(n_conditions):
-        for f in range(width):
-            centre[c, f] += offset[f]
+    spread: Array  # (n_conditions, width rounded up to eights) one where a feature is not used
 
 
 @kernel(fastmath=REORDER)
@@ -125,61 +97,127 @@ def _distances(
     start: int,
     stop: int,
 ) -> Array:
-    order, starts = groups
-    n_conditions, width = predictive.mean.shape[1], stop - start
-    sums = np.zeros((4, len(examples.values), n_conditions))
-    precision, centre = np.empty((n_conditions, width)), np.empty((n_conditions, width))
-    log_det, common, example = np.empty(n_conditions), np.empty(width), np.empty(width)
-    log_spread = np.empty((n_conditions, width))
+    (order, starts), n_conditions, width = groups, predictive.mean.shape[1], stop - start
+    sums, some = np.zeros((4, len(examples.values), n_conditions)), np.zeros((4, width))
+    shape, spread = (n_conditions, width), np.ones((n_conditions, (width + 7) // 8 * 8))
+    weights = _Weights(np.empty(shape), np.empty(shape), np.empty(shape), np.empty(width), spread)
+    log_det, logs, offset = np.empty(n_conditions), np.empty(shape), np.empty(width)
     for domain in range(len(starts) - 1):
-        if starts[domain] == starts[domain + 1]:
+        rows, have_logs = order[starts[domain] : starts[domain + 1]], False
+        if not len(rows):
             continue
-        extra = examples.noise[order[starts[domain]]] - 1.0
-        _weigh(
-            predictive,
-            population,
-            domain,
-            extra,
-            start,
-            _Weights(precision, log_det, centre, common),
-        )
-        have_logs, n_used = False, 0
-        for f in range(width):
-            n_used += common[f] > 0
-        for row in order[starts[domain] : starts[domain + 1]]:
-            source, probe, n_lost = examples.values[row, first:], 0.0, 0
-            rescale = 1.0 / examples.units[row]
-            for f in range(width):
-                value = source[f] * rescale
-                example[f] = value
-                probe += value
-            for p in range(examples.covariates.shape[1]):
-                slopes, covariate = predictive.slopes[p, start:], examples.covariates[row, p]
-                for f in range(width):
-                    example[f] -= covariate * slopes[f]
-            missing = np.isnan(probe)
-            if missing:
-                for f in range(width):
-                    n_lost += (common[f] > 0) & np.isnan(example[f])
-            if missing and not have_logs:
-                have_logs = True
+        extra = examples.noise[rows[0]] - 1.0
+        n_used = _weigh(predictive, population, domain, extra, start, offset, weights)
+        for c in range(n_conditions):
+            log_det[c] = _log_product(spread[c])
+        for at in range(0, len(rows), 4):
+            four = rows[at : at + 4]
+            for i, row in enumerate(four):
+                _adjust(examples, row, first, predictive.slopes, start, some[i])
+            _measure_four(some, four, weights, sums)
+            for i, row in enumerate(four):
                 for c in range(n_conditions):
-                    for f in range(width):
-                        own = predictive.spread[domain, c, start + f] + extra
-                        log_spread[c, f] = np.log(own) if precision[c, f] > 0 else 0.0
-            for c in range(n_conditions):
-                mean = predictive.mean[domain, c, start:]
-                own, shared, logs = 0.0, 0.0, log_det[c]
-                if missing:
-                    for f in range(width):
-                        absent = np.isnan(example[f])
-                        own += 0.0 if absent else (example[f] - mean[f]) ** 2 * precision[c, f]
-                        shared += 0.0 if absent else (example[f] - centre[c, f]) ** 2 * common[f]
-                        logs -= log_spread[c, f] if absent else 0.0
-                else:
-                    for f in range(width):
-                        own += (example[f] - mean[f]) ** 2 * precision[c, f]
-                        shared += (example[f] - centre[c, f]) ** 2 * common[f]
-                sums[0, row, c], sums[1, row, c] = own, shared
-                sums[2, row, c], sums[3, row, c] = logs, n_used - n_lost
+                    sums[2, row, c], sums[3, row, c] = log_det[c], n_used
+                if np.isnan(sums[0, row, 0]):
+                    for c in range(0 if have_logs else n_conditions):
+                        for f in range(width):
+                            logs[c, f] = np.log(spread[c, f])
+                    have_logs = True
+                    _measure_incomplete(some[i], row, weights, logs, sums)
     return sums
+
+
+@kernel(fastmath=REORDER, _nrt=False)
+def _weigh(
+    predictive: Predictive,
+    population: Array,
+    domain: int,
+    extra: float,
+    start: int,
+    offset: Array,
+    out: _Weights,
+) -> int:
+    """Fill ``out``, and return how many features are used."""
+    (means, precision, centre, common, used), noise = out, predictive.noise[start:]
+    (n_conditions, width), n_used = precision.shape, 0
+    for f in range(width):
+        common[f], offset[f] = 0.0, 0.0
+    for c in range(n_conditions):
+        spread, mean = predictive.spread[domain, c, start:], predictive.mean[domain, c, start:]
+        shared = population[c, start:] if len(population) else mean
+        for f in range(width):
+            own = 1.0 / (noise[f] * (spread[f] + extra)) if noise[f] > 0 else 0.0
+            precision[c, f], used[c, f] = own, spread[f] + extra if own > 0 else 1.0
+            common[f] += own / n_conditions
+        for f in range(width):
+            means[c, f], centre[c, f] = mean[f], shared[f]
+            offset[f] += (mean[f] - shared[f]) / n_conditions
+    for c in range(n_conditions):
+        for f in range(width):
+            centre[c, f] += offset[f]
+    for f in range(width):
+        n_used += common[f] > 0
+    return n_used
+
+
+@kernel(fastmath=REORDER, _nrt=False)
+def _log_product(factors: Array) -> float:
+    """Of a multiple of eight factors. One logarithm serves many."""
+    product, total = 1.0, 0.0
+    for at in range(0, len(factors), 8):
+        x = factors[at:]
+        product *= (x[0] * x[1]) * (x[2] * x[3]) * ((x[4] * x[5]) * (x[6] * x[7]))
+        if not 1e-100 < product < 1e100:
+            product, total = 1.0, total + np.log(product)
+    return float(total + np.log(product))
+
+
+@kernel(fastmath=REORDER, _nrt=False)
+def _adjust(
+    examples: Examples, row: int, first: int, slopes: Array, start: int, out: Array
+) -> None:
+    """An example in the common units, less its covariates' effect."""
+    source, rescale = examples.values[row, first:], 1.0 / examples.units[row]
+    for f in range(len(out)):
+        out[f] = source[f] * rescale
+    for p in range(len(slopes)):
+        own, covariate = slopes[p, start:], examples.covariates[row, p]
+        for f in range(len(out)):
+            out[f] -= covariate * own[f]
+
+
+@kernel(fastmath=REORDER, _nrt=False)
+def _measure_four(values: Array, rows: Array, weights: _Weights, sums: Array) -> None:
+    """The distances of up to four examples, which share each read of the weights."""
+    means, precision, centre, common, _ = weights
+    for c in range(len(means)):
+        own0 = own1 = own2 = own3 = far0 = far1 = far2 = far3 = 0.0
+        for f in range(len(common)):
+            x0, x1, x2, x3 = values[0, f], values[1, f], values[2, f], values[3, f]
+            m, p, n, q = means[c, f], precision[c, f], centre[c, f], common[f]
+            own0, far0 = own0 + (x0 - m) ** 2 * p, far0 + (x0 - n) ** 2 * q
+            own1, far1 = own1 + (x1 - m) ** 2 * p, far1 + (x1 - n) ** 2 * q
+            own2, far2 = own2 + (x2 - m) ** 2 * p, far2 + (x2 - n) ** 2 * q
+            own3, far3 = own3 + (x3 - m) ** 2 * p, far3 + (x3 - n) ** 2 * q
+        for i, row in enumerate(rows):
+            sums[0, row, c] = (own0, own1, own2, own3)[i]
+            sums[1, row, c] = (far0, far1, far2, far3)[i]
+
+
+@kernel(fastmath=REORDER, _nrt=False)
+def _measure_incomplete(
+    values: Array, row: int, weights: _Weights, logs: Array, sums: Array
+) -> None:
+    """The distances of an example with missing values, and what those take from the totals."""
+    means, precision, centre, common, _ = weights
+    for c in range(len(means)):
+        own = far = lost = n_lost = 0.0
+        for f in range(len(common)):
+            absent = np.isnan(values[f])
+            own += 0.0 if absent else (values[f] - means[c, f]) ** 2 * precision[c, f]
+            far += 0.0 if absent else (values[f] - centre[c, f]) ** 2 * common[f]
+            lost += logs[c, f] if absent else 0.0
+            n_lost += absent & (common[f] > 0)
+        sums[0, row, c], sums[1, row, c] = own, far
+        sums[2, row, c] -= lost
+        sums[3, row, c] -= n_lost

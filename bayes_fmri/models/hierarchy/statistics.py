@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -24,7 +25,12 @@ from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.batch import ROW, Batch, group_rows, map_columns, take_features
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis, CovariateMoments
 from bayes_fmri.models.hierarchy.formula import Formula
-from bayes_fmri.models.hierarchy.moments import add_moments, cell_moments, pool_moments
+from bayes_fmri.models.hierarchy.moments import (
+    add_moments,
+    complete_moments,
+    pool_moments,
+    weighted_moments,
+)
 
 
 class ResidualSummary(Protocol):
@@ -114,21 +120,21 @@ class CellStatistics:
         order, starts = group_rows(batch.cells if rows is None else batch.cells[rows], n_cells)
         order = order if rows is None else rows[order]
         means, squares = np.empty((n_cells, n_features)), np.empty((n_cells, n_features))
+        sizes = (starts[1:] - starts[:-1]).astype(float)[:, None]
 
         def summarize_block(values: Array, first: int, block: slice) -> tuple[slice, Array | None]:
-            counts = np.empty((n_cells, block.stop - block.start))
-            weights = batch.weights
+            job, weights = (values, first, (order, starts), (means, squares), block), batch.weights
+            if weights is None and complete_moments(*job):
+                return block, None
             if weights is not None:
                 weights = np.broadcast_to(weights, batch.values.shape)[:, block].copy()
-            missing, finite = cell_moments(
-                values, first, weights, order, starts, counts, means, squares, block.start
-            )
+            own_counts, finite = weighted_moments(*job, weights)
             if not finite:
                 refuse_infinity(batch.values)
                 raise ValueError("The input has values too large to square. Rescale it.")
-            return block, counts if missing else None
+            return block, None if (own_counts == sizes).all() else own_counts
 
-        counts = np.diff(starts).astype(float)[:, None]
+        counts = sizes.copy()
         for block, own_counts in map_columns(summarize_block, batch.values, n_jobs):
             if own_counts is not None:
                 if counts.shape[1] < n_features:
@@ -252,6 +258,12 @@ class CellStatistics:
             bands=self.bands if means.shape[2] == self.n_features else None,
             finer=None,
         )
+
+    def relabelled(self, effects: Effects, domains: list[Label]) -> "CellStatistics":
+        """The same cells under other labels. Their totals are not summed again."""
+        other = copy(self)
+        vars(other).update(effects=effects, domains=domains)
+        return other
 
     def occupied(self) -> "CellStatistics":
         """Without the domains that have no examples."""

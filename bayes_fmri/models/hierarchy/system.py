@@ -58,7 +58,7 @@ class System:
     def learn(self) -> "System":
         """With the prior on the variance ratios learnt from some of the features."""
         pattern = self.reordered().pattern
-        most = int(np.clip(2**22 // len(pattern.rows), 32, _SAMPLED_FEATURES))
+        most = min(max(2**22 // len(pattern.rows), 32), _SAMPLED_FEATURES)
         sample = self.select(evenly(np.flatnonzero(self.prior.varying), most))
         return replace(self, prior=self.prior.learn(pattern, sample.equations))
 
@@ -165,6 +165,6 @@ class System:
         fill the vector units, and few enough to stay in cache.
         """
         n_entries, n_features = len(self.pattern.rows), self.statistics.n_features
-        width = 512 if passes < 1 else 64 * int(np.clip(_CACHED_ENTRIES // n_entries, 1, 8))
+        width = 512 if passes < 1 else 64 * min(max(_CACHED_ENTRIES // n_entries, 1), 8)
         threads = n_jobs if n_entries * n_features * passes > 2**20 else 1
         map_threads(function, blocks(n_features, width), threads)

@@ -1,14 +1,14 @@
 """From a fit with no clusters to the posterior over partitions."""
 
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bayes_fmri._runtime.arrays import Array, evenly
+from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.data.domains import Effects
-from bayes_fmri.models.hierarchy.design import type_codes
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
@@ -25,7 +25,6 @@ from bayes_fmri.models.mixture.profiles import Profiles, measure_profiles
 from bayes_fmri.models.mixture.residuals import DomainCovariance
 
 _MOST_ROUNDS = 6
-_SAMPLED_FEATURES = 256
 # Clusters not yet found look like correlation, so the first search overrates the evidence.
 _FIRST_OPTIMISM = 20.0
 # What one more parameter per domain must save in each domain's deviance, as in Akaike's criterion.
@@ -55,22 +54,29 @@ def with_clusters(statistics: CellStatistics, labels: Array) -> CellStatistics:
     while name in statistics.effects.columns:
         name = f"latent {name}"
     pairs = zip(statistics.domains, labels.tolist(), strict=True)
-    return replace(
-        statistics,
-        effects=Effects((*statistics.effects.types, (name,))),
-        domains=[(*domain, label) for domain, label in pairs],
-    )
+    effects = Effects((*statistics.effects.types, (name,)))
+    return statistics.relabelled(effects, [(*domain, label) for domain, label in pairs])
 
 
 @one_blas_thread()
 def cluster_domains(
     plain: MarginalFit, settings: ClusterSettings, rng: np.random.Generator
-) -> tuple[Partitions, list[WeightedProfiles]]:
-    """The posterior over partitions, with a gain per domain if that fits better."""
+) -> tuple[Partitions, list[WeightedProfiles], System]:
+    """The posterior over partitions, its evidence, and the system given the best one.
+
+    Domains get a gain each if that fits better.
+    """
     n_domains = len(plain.statistics.domains)
     prior = n_domains, settings.concentration, settings.max_clusters
     parts = measure_profiles(plain) if n_domains > 2 else []
-    found = _search(plain, parts, prior, rng)
+    systems = {np.zeros(n_domains, np.intp).tobytes(): plain.system}
+
+    def given(labels: Array) -> System:
+        if (key := labels.tobytes()) not in systems:
+            systems[key] = System.build(with_clusters(plain.statistics, labels), "empirical")
+        return systems[key]
+
+    found = _search(given, parts, prior, rng)
     divided = [part.less_gains() for part in parts] if found.labels.any() else []
 
     def gains_pay(other: _Found) -> bool:
@@ -84,13 +90,14 @@ def cluster_domains(
 
     # Gains that explain nothing within these clusters are not worth a search for others.
     if any(np.ptp(part.gains) for part in divided) and gains_pay(found):
-        other = _search(plain, divided, prior, rng)
+        other = _search(given, divided, prior, rng)
         found = other if gains_pay(other) else found
-    return Partitions.of(found.target, found.labels, settings.n_sweeps, rng), found.sources
+    partitions = Partitions.of(found.target, found.labels, settings.n_sweeps, rng)
+    return partitions, found.sources, given(partitions.labels[0])
 
 
 def _search(
-    plain: MarginalFit,
+    given: Callable[[Array], System],
     parts: list[Profiles],
     prior: tuple[int, float, int],
     rng: np.random.Generator,
@@ -98,18 +105,14 @@ def _search(
     """Find the best partition and weigh the evidence in turns; the weights are then held fixed."""
     n_domains = prior[0]
     labels = np.zeros(n_domains, np.intp)
-    features = evenly(np.flatnonzero(plain.system.prior.varying), _SAMPLED_FEATURES)
+    types = given(labels).statistics.effects.types
     gradients: dict[str, list[Array]] = {part.name: [] for part in parts}
     for turn in range(_MOST_ROUNDS):
-        system = plain.system
-        if labels.any():
-            sample = with_clusters(plain.statistics.select(features), labels)
-            system = System.build(sample, "empirical")
-        sources = []
+        system, sources = given(labels), []
         for part in parts:
             found = fit_sources(
                 part,
-                _covariance(part, system, plain),
+                _covariance(part, system, types),
                 labels,
                 gradients[part.name] if turn else None,
             )
@@ -125,20 +128,21 @@ def _search(
     return _Found(labels, sources, target)
 
 
-def _covariance(part: Profiles, system: System, plain: MarginalFit) -> DomainCovariance:
+def _covariance(part: Profiles, system: System, types: Container[object]) -> DomainCovariance:
     """Within clusters, each domain's own variance and the covariance from other domain types."""
     ratios = np.exp(system.prior.location + system.prior.spread.clip(max=1.5) ** 2 / 2)
-    codes, n_domains = type_codes(plain.statistics), len(plain.statistics.domains)
+    design = system.design
+    by_domain = design.levels[:: design.n_conditions].T
     own, shared = part.noise.copy(), np.empty((len(part.noise), 0))
-    for component, ratio in zip(system.design.components, ratios, strict=True):
-        if component.columns not in codes or not (
-            component.per_condition or part.name == "baseline"
-        ):
+    for component, ratio, levels in zip(design.components, ratios, by_domain, strict=True):
+        if component.columns not in types:  # The clusters.
             continue
-        if component.per_condition and part.name == "baseline":
-            ratio /= system.design.n_conditions
-        levels = codes[component.columns]
-        if levels.max() + 1 == n_domains:
+        if component.per_condition:
+            levels = levels // design.n_conditions
+            ratio /= design.n_conditions if part.name == "baseline" else 1
+        elif part.name != "baseline":
+            continue
+        if levels.max() + 1 == len(levels):
             own += ratio
         else:
             members = levels[part.domains, None] == np.arange(levels.max() + 1)

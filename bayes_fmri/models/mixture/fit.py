@@ -16,7 +16,7 @@ from bayes_fmri.models.hierarchy.protocols import Axes, Dims, Predictive
 from bayes_fmri.models.hierarchy.scoring import Scenarios
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.system_fit import SystemFit
-from bayes_fmri.models.mixture.clustering import ClusterSettings, cluster_domains, with_clusters
+from bayes_fmri.models.mixture.clustering import ClusterSettings, cluster_domains
 from bayes_fmri.models.mixture.evidence import Source
 from bayes_fmri.models.mixture.partitions import Partitions
 from bayes_fmri.models.mixture.posterior import MixturePosterior, regroup
@@ -35,7 +35,7 @@ class MixtureFit(SystemFit):
     Attributes
     ----------
     plain : MarginalFit
-        The fit with no clusters.
+        The fit with no clusters, which gives the population's means.
     best : MarginalFit
         The fit given the most probable partition; ``plain`` itself if that has one cluster.
     partitions : Partitions
@@ -53,18 +53,17 @@ class MixtureFit(SystemFit):
     @classmethod
     def build(
         cls,
-        plain: MarginalFit,
+        system: System,
         settings: ClusterSettings,
         rng: np.random.Generator,
         n_jobs: int | None,
     ) -> "MixtureFit":
-        """Cluster the domains of ``plain``, and fit the best partition."""
-        partitions, evidence = cluster_domains(plain, settings, rng)
+        """Cluster the domains of ``system``, and fit the best partition."""
+        plain = MarginalFit.at_centre(system, n_jobs)
+        partitions, evidence, given_best = cluster_domains(plain, settings, rng)
         sources = [Source(one.name, one.n_effective, one.is_gradient) for one in evidence]
-        best, labels = plain, partitions.labels[0]
-        if labels.any():
-            system = System.build(with_clusters(plain.statistics, labels), "empirical")
-            best = MarginalFit.at_mode(system, n_jobs)
+        best = MarginalFit.at_mode(given_best, n_jobs)
+        plain = plain if partitions.labels[0].any() else best
         return cls(plain, best, partitions, sources, settings.concentration)
 
     @property
