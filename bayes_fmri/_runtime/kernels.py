@@ -80,3 +80,13 @@ def blocks(length: int, size: int) -> list[slice]:
     """Cut ``range(length)`` into consecutive slices of at most ``size``."""
     size = max(1, size)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def shares(length: int, most: int) -> list[slice]:
+    """Blocks of about ``most`` at the most, that two threads finish together.
+
+    They are whole numbers of vectors, and do not depend on the threads, so results do not either.
+    """
+    n_blocks = -(-length // most)
+    n_blocks += n_blocks % 2 if n_blocks > 1 else not n_blocks
+    return blocks(length, 32 * -(-length // (32 * n_blocks)))

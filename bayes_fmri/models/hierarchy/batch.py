@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import map_threads, shares
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.domains import Domains, Effects
 from bayes_fmri.data.groupings import Target
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 #: The last domain column of examples by unit.
 RUN, ROW = "(run)", "(row)"
 
-_THREADED_SIZE = 500_000
+_THREADED_SIZE, _WIDEST = 500_000, 4096
 _MOST_ROW_UNITS = 5000
 
 
@@ -209,10 +209,7 @@ def group_rows(codes: Array, n_groups: int) -> tuple[Array, Array]:
 
 
 def map_columns(
-    function: Callable[[Array, int, slice], Result],
-    values: Array,
-    n_jobs: int | None,
-    width: int = 4096,
+    function: Callable[[Array, int, slice], Result], values: Array, n_jobs: int | None
 ) -> list[Result]:
     """Call ``function(array, first, block)`` on blocks of features, on threads.
 
@@ -226,6 +223,6 @@ def map_columns(
         array.flags.writeable = False
         return function(array, block.start if direct else 0, block)
 
-    width = width if direct else min(width, max(64, 2**18 // len(values)))
+    width = _WIDEST if direct else min(_WIDEST, max(64, 2**18 // len(values)))
     threads = n_jobs if values.size > _THREADED_SIZE else 1
-    return map_threads(run, blocks(values.shape[1], width), threads)
+    return map_threads(run, shares(values.shape[1], width), threads)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import map_threads, shares
 from bayes_fmri.models.calibration.folds import Fold
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -18,7 +18,7 @@ _ENOUGH = 300
 # Up to this many cells x features, every fold is run.
 _CHEAP = 75_000
 # Arrays of this size are reused by the allocator; larger ones are mapped afresh for every block.
-_BLOCK_MEANS = 2**17
+_BLOCK_MEANS = 2**19
 
 # Takes a system without a fold, the fold's examples, its number, and the features in both.
 Measure: TypeAlias = Callable[[System, Examples, int, slice], Array]
@@ -69,7 +69,7 @@ class Folds:
         return reduced, examples.take(slice(len(unscored), None))
 
     def add_over_features(self, measure: Measure, n_jobs: int | None) -> Array:
-        """Add ``measure`` over blocks of features, which stay in cache, and join the folds."""
+        """Add ``measure`` over blocks of features, and join the folds."""
         system, n_features = self.system, self.system.statistics.n_features
 
         def measure_block(block: slice) -> Array:
@@ -78,8 +78,8 @@ class Folds:
             parts = [measure(*self.reduce(part, block, fold), i, block) for i, fold in folds]
             return np.concatenate(parts, axis=1)
 
-        width = 256 * min(max(round(_BLOCK_MEANS / 256 / len(system.design.levels)), 1), 10)
-        return np.asarray(np.sum(map_threads(measure_block, blocks(n_features, width), n_jobs), 0))
+        width = min(max(_BLOCK_MEANS // len(system.design.levels), 256), 4096)
+        return np.asarray(np.sum(map_threads(measure_block, shares(n_features, width), n_jobs), 0))
 
     def scored(self) -> tuple[Array, Array, Array]:
         """The scored rows in order, how many examples of its domain each one's fit had, and

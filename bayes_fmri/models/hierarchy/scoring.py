@@ -53,8 +53,7 @@ def distances(
         located = Examples(array, *examples[1:])
         return _distances(located, first, groups, predictive, means, block.start, block.stop)
 
-    width = 64 * max(8, 64 // predictive.mean.shape[1])  # Keeps a domain's classes in cache.
-    sums = reduce(iadd, map_columns(measure, examples.values, n_jobs, width))
+    sums = reduce(iadd, map_columns(measure, examples.values, n_jobs))
     if not np.isfinite(sums).all():
         refuse_infinity(examples.values)
         raise ValueError("The input has values too far from the training data to score.")
@@ -97,8 +96,26 @@ def _distances(
     start: int,
     stop: int,
 ) -> Array:
-    (order, starts), n_conditions, width = groups, predictive.mean.shape[1], stop - start
-    sums, some = np.zeros((4, len(examples.values), n_conditions)), np.zeros((4, width))
+    sums = np.zeros((4, len(examples.values), predictive.mean.shape[1]))
+    width = 64 * max(8, 64 // sums.shape[2])  # Keeps a domain's classes in cache.
+    for at in range(start, stop, width):
+        span = first + at - start, at, min(width, stop - at)
+        _add_distances(examples, groups, predictive, population, span, sums)
+    return sums
+
+
+@kernel(fastmath=REORDER)
+def _add_distances(
+    examples: Examples,
+    groups: tuple[Array, Array],
+    predictive: Predictive,
+    population: Array,
+    span: tuple[int, int, int],
+    sums: Array,
+) -> None:
+    """``span`` is the first column of the examples, that of the predictive, and the width."""
+    (order, starts), (first, start, width), n_conditions = groups, span, sums.shape[2]
+    some, lacks = np.zeros((4, width)), np.zeros(4, np.bool_)
     shape, spread = (n_conditions, width), np.ones((n_conditions, (width + 7) // 8 * 8))
     weights = _Weights(np.empty(shape), np.empty(shape), np.empty(shape), np.empty(width), spread)
     log_det, logs, offset = np.empty(n_conditions), np.empty(shape), np.empty(width)
@@ -113,18 +130,17 @@ def _distances(
         for at in range(0, len(rows), 4):
             four = rows[at : at + 4]
             for i, row in enumerate(four):
-                _adjust(examples, row, first, predictive.slopes, start, some[i])
-            _measure_four(some, four, weights, sums)
-            for i, row in enumerate(four):
+                lacks[i] = _adjust(examples, row, first, predictive.slopes, start, some[i])
                 for c in range(n_conditions):
-                    sums[2, row, c], sums[3, row, c] = log_det[c], n_used
-                if np.isnan(sums[0, row, 0]):
+                    sums[2, row, c] += log_det[c]
+                    sums[3, row, c] += n_used
+                if lacks[i]:
                     for c in range(0 if have_logs else n_conditions):
                         for f in range(width):
                             logs[c, f] = np.log(spread[c, f])
                     have_logs = True
-                    _measure_incomplete(some[i], row, weights, logs, sums)
-    return sums
+                    _add_incomplete(some[i], row, weights, logs, sums)
+            _add_four(some, four, lacks, weights, sums)
 
 
 @kernel(fastmath=REORDER, _nrt=False)
@@ -175,19 +191,21 @@ def _log_product(factors: Array) -> float:
 @kernel(fastmath=REORDER, _nrt=False)
 def _adjust(
     examples: Examples, row: int, first: int, slopes: Array, start: int, out: Array
-) -> None:
-    """An example in the common units, less its covariates' effect."""
-    source, rescale = examples.values[row, first:], 1.0 / examples.units[row]
+) -> bool:
+    """An example in the common units, less its covariates' effect. Returns whether it has NaN."""
+    source, rescale, lacks = examples.values[row, first:], 1.0 / examples.units[row], False
     for f in range(len(out)):
         out[f] = source[f] * rescale
+        lacks |= np.isnan(source[f])
     for p in range(len(slopes)):
         own, covariate = slopes[p, start:], examples.covariates[row, p]
         for f in range(len(out)):
             out[f] -= covariate * own[f]
+    return lacks
 
 
 @kernel(fastmath=REORDER, _nrt=False)
-def _measure_four(values: Array, rows: Array, weights: _Weights, sums: Array) -> None:
+def _add_four(values: Array, rows: Array, skipped: Array, weights: _Weights, sums: Array) -> None:
     """The distances of up to four examples, which share each read of the weights."""
     means, precision, centre, common, _ = weights
     for c in range(len(means)):
@@ -200,14 +218,13 @@ def _measure_four(values: Array, rows: Array, weights: _Weights, sums: Array) ->
             own2, far2 = own2 + (x2 - m) ** 2 * p, far2 + (x2 - n) ** 2 * q
             own3, far3 = own3 + (x3 - m) ** 2 * p, far3 + (x3 - n) ** 2 * q
         for i, row in enumerate(rows):
-            sums[0, row, c] = (own0, own1, own2, own3)[i]
-            sums[1, row, c] = (far0, far1, far2, far3)[i]
+            if not skipped[i]:
+                sums[0, row, c] += (own0, own1, own2, own3)[i]
+                sums[1, row, c] += (far0, far1, far2, far3)[i]
 
 
 @kernel(fastmath=REORDER, _nrt=False)
-def _measure_incomplete(
-    values: Array, row: int, weights: _Weights, logs: Array, sums: Array
-) -> None:
+def _add_incomplete(values: Array, row: int, weights: _Weights, logs: Array, sums: Array) -> None:
     """The distances of an example with missing values, and what those take from the totals."""
     means, precision, centre, common, _ = weights
     for c in range(len(means)):
@@ -218,6 +235,7 @@ def _measure_incomplete(
             far += 0.0 if absent else (values[f] - centre[c, f]) ** 2 * common[f]
             lost += logs[c, f] if absent else 0.0
             n_lost += absent & (common[f] > 0)
-        sums[0, row, c], sums[1, row, c] = own, far
+        sums[0, row, c] += own
+        sums[1, row, c] += far
         sums[2, row, c] -= lost
         sums[3, row, c] -= n_lost

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array, evenly
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import map_threads, shares
 from bayes_fmri.data.domains import Label
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.design import Component, Design, Pattern
@@ -17,7 +17,7 @@ from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior
 from bayes_fmri.models.hierarchy.protocols import THETA, Dims
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
-_CACHED_ENTRIES = 2**13
+_BLOCK_SIZE, _WIDEST = 2**19, 4096
 _SAMPLED_FEATURES = 512
 
 
@@ -161,10 +161,11 @@ class System:
     ) -> None:
         """Call ``function`` on blocks of features, on threads if the work is large.
 
-        ``passes`` is roughly how often each feature is factorised. A block has enough features to
-        fill the vector units, and few enough to stay in cache.
+        ``passes`` is roughly how often each feature is factorised; under one, they share a factor.
+        Smaller blocks would suit the cache, but then threads wait on each other for the GIL.
         """
         n_entries, n_features = len(self.pattern.rows), self.statistics.n_features
-        width = 512 if passes < 1 else 64 * min(max(_CACHED_ENTRIES // n_entries, 1), 8)
+        n_rows = n_entries if passes >= 1 else 2 * len(self.pattern.components)
         threads = n_jobs if n_entries * n_features * passes > 2**20 else 1
-        map_threads(function, blocks(n_features, width), threads)
+        width = min(max(_BLOCK_SIZE // n_rows, 64), int(_WIDEST / max(passes / 4, 1)))
+        map_threads(function, shares(n_features, width), threads)
