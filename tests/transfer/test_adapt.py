@@ -16,11 +16,11 @@ from tests.saving.test_round_trip import differences
 PATTERNS = 0.45 * np.random.default_rng(0).normal(size=(3, 24))
 
 
-def rows(n_people, classes, seed, offset=0.8):
+def rows(n_people, classes, seed, offset=0.8, strength=1.0):
     rng = np.random.default_rng(seed)
     person, y = np.repeat(np.arange(n_people), len(classes)), np.tile(classes, n_people)
     y = (y + person) % 3
-    X = PATTERNS[y] + offset * rng.normal(size=(n_people, 24))[person]
+    X = strength * PATTERNS[y] + offset * rng.normal(size=(n_people, 24))[person]
     index = pd.Index(person + 1000 * seed, name="subject")
     return pd.DataFrame(X + rng.normal(size=X.shape), index), y
 
@@ -94,6 +94,29 @@ def test_noise_stays_at_chance():
     found = cross_validate(HierarchicalLDA(), X, y, adapt=True, progress=False).table.loc["model"]
     assert abs(found["accuracy"] - 0.5) < 3 * 0.5 / 360**0.5
     assert found["log_loss"] < np.log(2) + 0.03
+
+
+@pytest.mark.parametrize(("offset", "strength"), [(0.3, 0.4), (0.8, 0.6)])
+def test_weak_classes_tell_sessions_from_runs_of_one_class_as_long(offset, strength):
+    session, gains = [0, 1, 2] * 6, []
+    for seed in (0, 10, 20):
+        train, y = rows(20, session, seed, offset, strength)
+        model = HierarchicalLDA().fit(train, y)
+        X, y = rows(30, [0] * len(session), seed + 2, offset, strength)
+        assert model.adapt(X).score(X, y) > model.score(X, y) - 0.02
+        X, y = rows(30, session, seed + 1, offset, strength)
+        centred = X - X.groupby("subject").transform("mean") + train.mean()
+        gains.append([model.adapt(X).score(X, y), model.score(centred, y)])
+        gains[-1] -= np.array(model.score(X, y))
+    adapted, centred = np.mean(gains, axis=0)
+    assert adapted > centred / 2
+
+
+def test_sessions_and_single_classes_may_come_together():
+    model, parts = fitted("lda"), (rows(30, [0, 1, 2] * 6, 1), rows(10, [0] * 18, 2))
+    adapted = model.adapt(pd.concat(X for X, _ in parts))
+    assert adapted.score(*parts[0]) > model.score(*parts[0]) + 0.04
+    assert adapted.score(*parts[1]) > model.score(*parts[1]) - 0.02
 
 
 def test_a_long_run_of_one_condition_is_not_taken_for_a_session():

@@ -1,12 +1,13 @@
 """``adapt`` for the hierarchical classifiers: what their fit expects of each domain."""
 
+from collections.abc import Iterator
 from copy import copy
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.calibration.adaptation import Adaptation, Signature, learn_shift, levels_of
+from bayes_fmri.models.calibration.adaptation import Adaptation, Signature, learn_shifts, levels_of
 from bayes_fmri.models.calibration.studies import Studies
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -43,15 +44,17 @@ def adapted_copy(model: Classifier, batch: Batch, studies: Studies | None) -> Cl
         study = studies.find(batch.design, len(codes))[firsts]
         possible &= studies.possible(model.statistics_.conditions)[study]
 
-    offsets, scales = np.empty((len(labels), len(variance))), np.empty(len(labels))
-    for code, (first, place, ran) in enumerate(zip(firsts, places, possible, strict=True)):
-        (means, weights, slopes, sharpness), rows = signatures[place], codes == code
-        classes = means[ran], weights[ran], shares[ran] / shares[ran].sum()
-        expected = Signature(*classes, variance, separation * sharpness, most, offset_ratio)
-        gain = np.median(gains[rows])
-        values = batch.values[rows] / gain - covariates[rows] @ slopes
-        offset, scale = learn_shift(values, expected, has_one_class)
-        offsets[code], scales[code] = offset * units[first], scale * gain / units[first]
+    gains = np.array([np.median(gains[codes == code]) for code in range(len(labels))])
+
+    def batches() -> Iterator[tuple[Array, Signature]]:
+        for code, (place, ran) in enumerate(zip(places, possible, strict=True)):
+            (means, weights, slopes, sharpness), rows = signatures[place], codes == code
+            classes = means[ran], weights[ran], shares[ran] / shares[ran].sum()
+            expected = Signature(*classes, variance, separation * sharpness, most, offset_ratio)
+            yield batch.values[rows] / gains[code] - covariates[rows] @ slopes, expected
+
+    offsets, scales = learn_shifts(batches(), has_one_class)
+    offsets, scales = offsets * units[firsts, None], scales * gains / units[firsts]
     adapted = copy(model)
     adapted.adaptation_ = Adaptation(columns, labels, offsets, scales).after(model.adaptation_)
     return adapted
