@@ -90,10 +90,16 @@ def test_the_units_of_a_column_and_the_form_of_the_priors_do_not_matter(name):
     assert_allclose(found[1].predict_proba(X * units, PERSON), expected, atol=1e-3)
 
 
-def test_a_partial_field_of_view_is_not_a_gain():
-    X = maps(0)
-    X[PERSON == 0, :30] *= 1e-7
-    assert (models.HierarchicalGNB().fit(X, Y, PERSON).domain_units_ == 1).all()
+@pytest.mark.parametrize("baseline", [0, 2, 100])
+@pytest.mark.parametrize("rows", [slice(None), TRIAL == 0])
+def test_a_partial_field_of_view_is_no_gain_and_hides_none(baseline, rows):
+    for width, left in [(20, 0.0), (40, 1e-7), (40, 0.02), (50, 0.0), (40, np.nan)]:
+        X = maps(baseline)
+        X[PERSON < 2, :width] *= left
+        gain = 1 if left > 1e-3 else 100  # Or the rest of the map would be an artefact.
+        X[PERSON == 1] *= gain
+        units = models.HierarchicalGNB().fit(X[rows], Y[rows], PERSON[rows]).domain_units_
+        assert_allclose(units, [1, gain] + [1] * 10, rtol=0.3 if baseline < 100 else 0.02)
 
 
 @pytest.mark.parametrize("seed", range(5))

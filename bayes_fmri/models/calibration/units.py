@@ -7,7 +7,7 @@ has to be therefore depends on the data: a percent on raw intensities, far more 
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +20,8 @@ SAMPLED_FEATURES = 128
 # Features rise and fall together, so a trial's many count as only this few independent ones.
 EFFECTIVE_FEATURES = 5
 _SAMPLED_EXAMPLES, _SAMPLED_STRETCHES = 500, 12
+# A feature that is this much smaller than the rest of its domain's lies outside the field of view.
+_OUT_OF_VIEW = 0.1
 # Prior weight, SD of the log gain, SD of an odd log level, and whether the noise is odd.
 _EXPLANATIONS = np.array(
     [
@@ -56,53 +58,78 @@ def domain_units(counts: Array, means: Array, squares: Array, all_may_differ: bo
     if not means.size or not (is_map or means.shape[1] > 1):
         return np.ones(len(means))
     counts = np.broadcast_to(counts, means.shape)
-    sizes, present = counts.max(axis=2).sum(axis=1), counts > 0
-    # A rough size, against the others' in the same class, keeps one domain from being the map.
+    if is_map:
+        in_view = _in_view(counts, means, squares)[:, None]
+        counts, means, squares = counts * in_view, means * in_view, squares * in_view
+    # Against the others' in the same class.
     logs = np.log(means**2 + squares / counts) / 2
-    # Not a mean of logs, which the features outside a domain's field of view would drag down.
-    highest = np.sort(np.where(np.isfinite(logs), logs, -np.inf), axis=0)[::-1]
-    middle = np.take_along_axis(highest, np.isfinite(logs).sum(axis=0)[None] // 2, axis=0)
-    relative = logs - middle
-    logs = np.log(_average(np.exp(relative), (2,)))
-    rough = np.exp(np.nan_to_num(_average(logs - [*map(_middle, logs.T)], (1,))))[:, None, None]
-    means, squares = means / rough, squares / rough**2
-    others = present.sum(axis=0) - present
-    typical = np.where(present & (others > 0), (means.sum(axis=0) - means) / others, 0.0)
-    gaps = (others > 0) * (means - typical)
-    weight = np.nan_to_num(1 / (squares + counts * gaps**2).sum(axis=(0, 1)), posinf=0.0)
-    power = (counts * typical**2).sum(axis=1) @ weight
-    slope = (counts * typical * means).sum(axis=1) @ weight / power
-    gaps = (others > 0) * (means - np.nan_to_num(slope)[:, None, None] * typical)
-    misfit, df = (counts * gaps**2).sum(axis=1) @ weight, np.maximum(counts - 1, 0).sum(axis=1)
-    # Noise is read from repeated examples or, with few, from what the typical map leaves.
-    repeats = df.max(axis=1)
-    within, is_repeated = squares.sum(axis=1) @ weight, 3 * repeats >= sizes
-    noise = np.where(is_repeated, within / (df @ (weight > 0)), (within + misfit) / sizes)
-    noise, level = np.log(noise) / 2 + np.log(rough[:, 0, 0]), np.log(abs(slope) * rough[:, 0, 0])
-    for kind in {*is_repeated.tolist()}:
-        noise[is_repeated == kind] -= _middle(
-            noise[is_repeated == kind], sizes[is_repeated == kind]
-        )
-    level -= _middle(level, sizes)
+    relative = logs - lower_median(logs)
+    found = _compare(counts, means, squares, _rough_sizes(relative))
 
-    # The level's error if all features erred together, and the spread that domains really have.
-    bound, spread = np.sqrt(_middle(misfit / power)) / _middle(slope), _spread(level)
-    n_usable, noise_spread = np.isfinite(level).sum(), _spread(noise)
-    error = np.sqrt((n_usable * spread**2 + 2 * bound**2 / EFFECTIVE_FEATURES) / n_usable)
-    if (
-        is_map
-        and all_may_differ
-        and _spread(noise - level) ** 2 < noise_spread**2 + _USUAL_NOISE**2
-    ):
-        error = min(error, abs(bound) / EFFECTIVE_FEATURES**0.5)
-    df = np.where(is_repeated, repeats, sizes) * min(means.shape[2], EFFECTIVE_FEATURES)
+    # The level's error: the spread that domains really have, and something of the bound.
+    noise_spread, n_usable = _spread(found.noise), np.isfinite(found.level).sum()
+    error = np.sqrt(_spread(found.level) ** 2 + 2 * found.bound**2 / EFFECTIVE_FEATURES / n_usable)
+    moves_together = _spread(found.noise - found.level) ** 2 < noise_spread**2 + _USUAL_NOISE**2
+    if is_map and all_may_differ and moves_together:
+        error = min(error, found.bound / EFFECTIVE_FEATURES**0.5)
+    df = found.df * min(means.shape[2], EFFECTIVE_FEATURES)
     noise_error = np.sqrt(max(noise_spread, _USUAL_NOISE) ** 2 + 0.5 / df)
-    gains = _gains(level, error if bound >= 0 else np.inf, noise, noise_error, _ODD_NOISE)
+    gains = _gains(found.level, error, found.noise, noise_error, _ODD_NOISE)
     # A large gain shows in most features of some map, and an artefact in a part of one does not.
     for domain in np.flatnonzero(gains > 2):
-        if np.fmax.reduce([*map(_middle, relative[domain])]) < np.log(gains[domain]) / 3:
+        if np.fmax.reduce(lower_median(relative[domain].T)) < np.log(gains[domain]) / 3:
             gains[domain] = 1.0
     return gains
+
+
+def _in_view(counts: Array, means: Array, squares: Array) -> Array:
+    """Whether each domain has each feature. Where it is all but zero it tells nothing of a gain."""
+    logs = np.log((counts * means**2 + squares).sum(axis=1) / counts.sum(axis=1)) / 2
+    logs = np.nan_to_num(logs - lower_median(logs), nan=-np.inf, neginf=-np.inf)
+    # The largest features may be artefacts, so they set the standard only if they are small.
+    largest = np.quantile(logs, 0.95, axis=1, keepdims=True, method="higher")
+    return np.asarray(logs > np.minimum(largest, 0) + np.log(_OUT_OF_VIEW))
+
+
+def _rough_sizes(relative: Array) -> Array:
+    """Each domain's, from the log sizes of its values."""
+    logs = np.log(_average(np.exp(relative), (2,)))
+    return np.exp(np.nan_to_num(_average(logs - lower_median(logs), (1,))))
+
+
+class _Comparison(NamedTuple):
+    """Each domain against the others. Logarithms are about their medians."""
+
+    level: Array
+    noise: Array
+    df: Array  # of the noise, in each feature
+    bound: float  # the usual error of a level, if all features erred together
+
+
+def _compare(counts: Array, means: Array, squares: Array, rough: Array) -> _Comparison:
+    """Regress each domain on the others' mean map. ``rough`` sizes keep one from being that map."""
+    means, squares = means / rough[:, None, None], squares / rough[:, None, None] ** 2
+    present, sizes = counts > 0, counts.max(axis=2).sum(axis=1)
+    others = present.sum(axis=0) - present
+    typical = np.where(present & (others > 0), (means.sum(axis=0) - means) / others, 0.0)
+    shared = counts * (others > 0)
+    weight = np.nan_to_num(1 / (squares + shared * (means - typical) ** 2).sum((0, 1)), posinf=0.0)
+    power = (counts * typical**2).sum(axis=1) @ weight
+    slope = (counts * typical * means).sum(axis=1) @ weight / power
+    gaps = means - np.nan_to_num(slope)[:, None, None] * typical
+    misfit, within = (shared * gaps**2).sum(axis=1) @ weight, squares.sum(axis=1) @ weight
+
+    # Noise is read from repeated examples or, with few, from what the typical map leaves.
+    repeats = np.maximum(counts - 1, 0).sum(axis=1)
+    is_repeated = 3 * repeats.max(axis=1) >= sizes
+    df = np.where(is_repeated[:, None], repeats, counts.sum(axis=1))
+    noise = np.log(np.where(is_repeated, within, within + misfit) / (df @ (weight > 0))) / 2
+    noise, level = noise + np.log(rough), np.log(abs(slope) * rough)
+    for alike in (is_repeated, ~is_repeated):
+        noise[alike] -= _weighted_median(noise[alike], sizes[alike])
+    bound = float(np.sqrt(lower_median(misfit / power)) / lower_median(slope))
+    level -= _weighted_median(level, sizes)
+    return _Comparison(level, noise, df.max(axis=1), bound if bound >= 0 else np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,17 +269,21 @@ def _average(values: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(np.where(finite, values, 0.0).sum(axis=axes) / finite.sum(axis=axes))
 
 
-def _middle(values: Array, weights: Array | None = None) -> float:
-    """The lower weighted median of the finite values."""
+def lower_median(values: Array) -> Array:
+    """Of the finite values along the first axis; NaN where there are none."""
     finite = np.isfinite(values)
-    values = values[finite]
-    if weights is None or not len(values):
-        return float(np.sort(values)[(len(values) - 1) // 2]) if len(values) else np.nan
-    order = values.argsort()
+    middle = np.maximum(finite.sum(axis=0, keepdims=True) - 1, 0) // 2
+    ordered = np.sort(np.where(finite, values, np.nan), axis=0)
+    return np.asarray(np.take_along_axis(ordered, middle, axis=0)[0])
+
+
+def _weighted_median(values: Array, weights: Array) -> float:
+    finite = np.isfinite(values)
+    order = values[finite].argsort()
     mass = weights[finite][order].cumsum()
-    return float(values[order[mass.searchsorted(mass[-1] / 2)]])
+    return float(values[finite][order[mass.searchsorted(mass[-1] / 2)]]) if len(order) else np.nan
 
 
 def _spread(logs: Array) -> float:
     """An SD from the median absolute deviation."""
-    return float(np.fmax(1.48 * _middle(abs(logs - _middle(logs))), 0.0))
+    return float(np.fmax(1.48 * lower_median(abs(logs - lower_median(logs))), 0.0))
