@@ -68,3 +68,20 @@ def test_the_noise_of_units_with_one_label_earns_no_confidence(kind, level):
     model, old = kind(effects="site" if level == "site" else None), person < 16
     model.fit(X[old], y[old], labels[old])
     assert log_loss(y[~old], model.predict_proba(X[~old], labels[~old])) < np.log(2) + 0.08
+
+
+@pytest.mark.parametrize("n_runs", [2, 3, 8])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_unlabelled_runs_with_one_trial_of_each_class_stay_whole(n_runs, by_class):
+    rng, (run, y) = np.random.default_rng(0), np.indices((n_runs, 5)).reshape(2, -1)
+    values = rng.normal(size=(len(y), 200)) + rng.normal(size=(n_runs, 200))[run]
+    order = np.argsort(y, kind="stable") if by_class else slice(None)
+    assert is_nested(run[order], planner(y[order], 0 * y, values[order]).parts(10))
+
+
+def test_two_unlabelled_runs_give_sharp_probabilities():
+    rng, (run, y) = np.random.default_rng(0), np.indices((12, 5)).reshape(2, -1)
+    X = rng.normal(size=(60, 300)) + rng.normal(size=(12, 300))[run]
+    X += 0.5 * rng.normal(size=(5, 300))[y]
+    model = HierarchicalLDA().fit(X[:10], y[:10])
+    assert log_loss(y[10:], model.predict_proba(X[10:])) < 0.7

@@ -3,6 +3,7 @@
 Leaving out part of a block leaks the rest of it, and calibrates to overconfidence. Blocks show in
 the residuals, whatever the order of the rows: pairs of one class are more alike than pairs of two.
 Drift, and runs that were centred together, show as neighbours in time that are alike or opposed.
+Runs with one example of each class show in the classes' first examples, their second, and so on.
 """
 
 from itertools import pairwise
@@ -12,6 +13,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.data.labels import combine, ranks_within
 
 _FEATURES, _TESTED_ROWS, _SAMPLES = 320, 400, 3
 _SMALLEST_CELL, _LARGEST_CELL = 4, 4000
@@ -26,28 +28,40 @@ def find_dependence(
 ) -> tuple[Array | None, bool]:
     """Test some ``rows``, which are sorted by cell and value, in a few domains.
 
-    Returns each example's block within its cell, or None if there are no blocks; and, failing
-    blocks, whether neighbours in ``times`` are dependent.
+    Returns each example's block or time within its cell, or None if they are independent; and
+    whether those are times.
     """
-    features, products = evenly(features, _FEATURES), []
+    if (size := np.median(np.bincount(cells)[cells[rows]])) < _SMALLEST_CELL:
+        # Too few to test. Their order does no harm if they are independent.
+        return (times, True) if size > 1 else (None, False)
+    features, neighbours, of_a_turn = evenly(features, _FEATURES), [], []
     # A sample is the domains that begin within one stretch of the rows.
     stretch = np.searchsorted(domains[rows], domains[rows]) // (_TESTED_ROWS // 2)
     for number in evenly(np.unique(stretch), _SAMPLES) if len(features) > 1 else ():
         sample = rows[stretch == number]
-        in_time = np.lexsort((times[sample], domains[sample]))[:_TESTED_ROWS]
-        sample, in_time = sample[np.sort(in_time)], np.argsort(np.argsort(in_time))
-        own, sizes = cells[sample], np.bincount(cells[sample])[cells[sample]]
+        sample = sample[np.sort(np.lexsort((times[sample], domains[sample]))[:_TESTED_ROWS])]
+        own, domain, time = cells[sample], domains[sample], times[sample]
         residuals = _residuals(values, sample, features, own)
-        if np.median(sizes) >= _SMALLEST_CELL:
-            alike = _correlations(residuals, own)
-            if _has_blocks(alike, domains[sample], own):
-                return _cluster(values, features, rows, cells), False
-        first, second = in_time[:-1], in_time[1:]
-        found = np.einsum("nf,nf->n", residuals[first], residuals[second])
-        found += (own[first] == own[second]) / np.maximum(sizes[first] - 1, 1) * (found != 0)
-        products.append(found[domains[sample[first]] == domains[sample[second]]])
-    found = np.concatenate([np.empty(0), *products])
-    return None, bool(abs(found.sum()) > _NEIGHBOUR_Z * np.linalg.norm(found) + 1e-3)
+        is_large = np.median(np.bincount(own)[own]) >= _SMALLEST_CELL
+        if is_large and _has_blocks(_correlations(residuals, own), domain, own):
+            return _cluster(values, features, rows, cells), False
+        neighbours += [*_in_sequence(residuals, own, domain, time)]
+        turns = combine(domain, ranks_within(own, combine(own, time)))
+        of_a_turn += [*_in_sequence(residuals, own, turns, own)]
+    is_serial = any(
+        abs(np.sum(found)) > _NEIGHBOUR_Z * np.linalg.norm(found) + 1e-3
+        for found in (neighbours, of_a_turn)
+    )
+    return (times if is_serial else None), is_serial
+
+
+def _in_sequence(residuals: Array, cells: Array, groups: Array, places: Array) -> Array:
+    """The correlations of rows at successive ``places`` of a group, less what means induce."""
+    order = np.lexsort((places, groups))
+    first, second = order[:-1], order[1:]
+    found = np.einsum("nf,nf->n", residuals[first], residuals[second])
+    induced = (cells[first] == cells[second]) / np.maximum(np.bincount(cells)[cells[first]] - 1, 1)
+    return np.asarray((found + induced * (found != 0))[groups[first] == groups[second]])
 
 
 def _cluster(values: Array, features: Array, rows: Array, cells: Array) -> Array:

@@ -2,11 +2,11 @@
 
 Whole domains stand for new ones, and parts of domains for later trials of known ones. Splitting
 examples that share noise would reward too little shrinkage and too much confidence, so people, runs
-and whatever else has one label stay whole. The order of independent examples plays no part.
+and whatever else has one label stay whole.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -68,34 +68,30 @@ class FoldPlanner:
         ``features`` are the columns of ``values`` that vary. ``units`` groups examples beyond what
         ``design`` knows.
         """
-        cells, n_examples = combine(domains, classes), len(domains)
+        cells, is_serial = combine(domains, classes), np.zeros(len(domains), bool)
         order = np.lexsort((*values[:, evenly(features, 3)].T, cells))
-        # Each cell starts its turns somewhere else: examples of equal rank have alike noise.
-        start = np.random.default_rng(0).integers(2**30, size=cells.max() + 1)[cells]
-        turns = (np.argsort(order) + start) % np.bincount(cells)[cells]
-        groups, times, labelled = combine(cells, turns), np.arange(n_examples), []
+        times, labelled = np.arange(len(domains)), []
         if design is not None and design.labels.keys() - set(design.effects.columns):
             units = design.unit.codes if design.unit.columns else units
             times = combine(design.runs, design.times)
             labelled = [one.codes for one in design.groupings if one.name in ("subject", "run")]
-        planner = cls(domains, classes, groups, np.zeros(n_examples, bool), order)
         if units is not None and not is_nested(units, domains):
-            return replace(planner, groups=units, is_crossed=True)
-        pending = np.ones(n_examples, bool)
-        for codes in [c for c in labelled if units is None or is_nested(units, c)]:
-            divides = pending & _divides(combine(domains, codes), cells, domains)
-            groups = np.where(divides, groups.max() + 1 + combine(domains, codes), groups)
-            pending &= ~divides
-        if units is not None:
-            groups = np.where(pending, groups.max() + 1 + units, groups)
-        elif pending.any():
-            rows = order[pending[order]]
-            blocks, is_serial = find_dependence(values, features, rows, domains, cells, times)
-            if blocks is not None or is_serial:
-                found = combine(cells, times if blocks is None else blocks)
-                groups = np.where(pending, groups.max() + 1 + found, groups)
-                planner = replace(planner, is_serial=pending & (blocks is None))
-        return replace(planner, groups=combine(groups))
+            return cls(domains, classes, units, is_serial, order, is_crossed=True)
+
+        # Each domain takes the first of the labels that divides it, and failing those, the rest.
+        kinds, groups = np.full(len(domains), len(labelled)), np.zeros(len(domains), np.intp)
+        for kind, codes in enumerate(labelled):
+            if units is None or is_nested(units, codes):
+                within = combine(domains, codes)
+                takes = (kinds > kind) & _divides(within, cells, domains)
+                kinds[takes], groups[takes] = kind, within[takes]
+        rest = kinds == len(labelled)
+        if units is None and rest.any():
+            rows = order[rest[order]]
+            turns, is_serial[rest] = find_dependence(values, features, rows, domains, cells, times)
+            units = combine(cells, _turns(cells, order) if turns is None else turns)
+        groups = groups if units is None else np.where(rest, units, groups)
+        return cls(domains, classes, combine(kinds, groups), is_serial, order)
 
     @property
     def n_independent(self) -> int:
@@ -180,6 +176,15 @@ class FoldPlanner:
         """One more than each example's class if its whole unit has that class, otherwise zero."""
         cells = combine(units, self.classes)
         return np.where(np.bincount(cells)[cells] == np.bincount(units)[units], self.classes + 1, 0)
+
+
+def _turns(cells: Array, order: Array) -> Array:
+    """Independent examples' turns in their cells, whatever the order of the rows.
+
+    Each cell starts somewhere else, since examples of equal rank in ``order`` have alike noise.
+    """
+    start = np.random.default_rng(0).integers(2**30, size=cells.max() + 1)[cells]
+    return np.asarray((np.argsort(order) + start) % np.bincount(cells)[cells])
 
 
 def _divides(groups: Array, cells: Array, domains: Array) -> Array:
