@@ -53,6 +53,14 @@ def write_runs(folder, n_subjects, shape, n_volumes, extension=".nii.gz"):
     return paths
 
 
+def write_maps(path, n_maps, shape):
+    inside = np.asarray(brain(shape).dataobj, bool)
+    values = RANDOM.standard_normal((*shape, n_maps), np.float32) * inside[..., None]
+    values[tuple(slice(side // 2, side // 2 + 4) for side in shape)] += 1.5
+    nib.save(nib.Nifti1Image(values, np.eye(4)), path)
+    return path
+
+
 def write_cohort(folder, n_subjects):
     """A raw data set and its fMRIPrep folder, with a tiny run per subject. Returns the second."""
     derived = folder / "derivatives/fmriprep"

@@ -69,7 +69,7 @@ def saving_rows(model, scratch):
         "load": (partial(load, saved), lambda: pickle.loads(pickled.read_bytes())),
     }
     for name, (ours, peer) in calls.items():
-        yield {"call": name, "seconds": seconds(ours), "pickle (s)": seconds(peer)}
+        yield {"call": name, "seconds": seconds(ours, 5), "pickle (s)": seconds(peer, 5)}
 
 
 if __name__ == "__main__":

@@ -136,9 +136,9 @@ def scan_rows(scratch):
             each(lambda path: pd.read_csv(path, sep="\t").to_numpy(), paths),
         )
     transformer = TransientFeatures(features="pairs")
-    transform_files(transformer, paths[:2])
+    transform_files(transformer, (paths := paths[:6])[:2])
     yield row(
-        "the same, mined by transform_files",
+        "6 of those, mined by transform_files",
         "read_scans, then transform",
         partial(transform_files, transformer, paths),
         lambda: transformer.transform(read_scans(paths)),
@@ -163,12 +163,12 @@ def folder_rows(scratch):
     """Ours also checks every header and table and reads the voxels. The peers do neither."""
     peers = {"nilearn": look_up_with_nilearn}
     peers |= {"pybids": look_up_with_pybids} if find_spec("bids") else {}
-    for count in (50, 200, 1000):
+    for count in (5, 50, 500):
         write_cohort(folder := scratch / f"cohort{count}", count)
-        ours = seconds(partial(read_trials, folder, mask=brain((4, 4, 1))), 1, warm=count == 50)
+        ours = seconds(partial(read_trials, folder, mask=brain((4, 4, 1))), 1, warm=count == 5)
         times = {"subjects": count, "seconds": ours, "ms per subject": 1000 * ours / count}
-        for name, peer in peers.items() if count < 1000 else ():
-            times[f"{name} (s)"] = seconds(partial(peer, folder), 1, warm=False)
+        for name, peer in peers.items() if count < 500 else ():
+            times[f"{name} (s)"] = seconds(partial(peer, folder), 1, warm=count == 5)
         yield times
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,7 +45,7 @@ class Effects:
         types = [tuple(chain[: depth + 1]) for chain in chains for depth in range(len(chain))]
         return cls(tuple(dict.fromkeys(types)))
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
         """Every column that the types use."""
         return tuple(dict.fromkeys(name for columns in self.types for name in columns))

@@ -60,8 +60,12 @@ def add_scores(page: Page, result: CrossValidation) -> None:
     each = result.scores_by(*by)[metric].unstack("method").dropna(how="all")
     if len(each) > 1:
         each.index = pd.Index(["/".join(map(str, np.atleast_1d(key))) for key in each.index])
-        caption = f"The score of each {by[-1]}. The dotted line is chance."
-        page.add(SCORES, figures.dots(each[[MODEL, *baselines]], name, caption, chance))
+        # Someone who did fewer of the conditions has a higher chance level.
+        fewest = own["truth"].groupby(result.study_design.subjects[own["row"]]).nunique().min()
+        is_level = not has_classes or by == ["fold"] or fewest == own["truth"].nunique()
+        caption = f"The score of each {by[-1]}." + " The dotted line is chance." * int(is_level)
+        line = chance if is_level else None
+        page.add(SCORES, figures.dots(each[[MODEL, *baselines]], name, caption, line))
 
 
 def _baselines(result: CrossValidation, usual: str) -> dict[str, str]:

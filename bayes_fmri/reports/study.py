@@ -77,8 +77,8 @@ def _map_names(maps: EffectMaps) -> list[str]:
 
 def add_scans(page: Page, scans: Scans) -> None:
     """Region series and their metadata."""
-    lengths = _span(scans.lengths)
-    size = f"{len(scans):,} scans of {scans.n_regions:,} regions and {lengths} volumes"
+    count = f"{len(scans):,} scans" if len(scans) > 1 else "one scan"
+    size = f"{count} of {scans.n_regions:,} regions and {_span(scans.lengths)} volumes"
     if scans.tr is not None and not np.isnan(scans.tr).any():
         size += f", at a TR of {_span(scans.tr)} s"
     _add_reading(page, scans, {"Data": size, "Regions": listed(scans.regions)})

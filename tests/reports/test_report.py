@@ -59,6 +59,13 @@ def test_the_methods_describe_the_estimator_that_was_scored(study):
     assert "hierarchical" not in page.methods and page.references == []
 
 
+def test_no_one_chance_level_is_drawn_for_people_who_did_other_conditions(study):
+    first = study.X.index.get_level_values("subject") <= "sub-02"
+    for y, has_line in ((study.y, True), (study.y.mask(first, study.y + "'"), False)):
+        page = report(cross_validate(GaussianNB(), study.X, y))
+        assert ("The dotted line is chance" in page.to_html()) == has_line
+
+
 def test_a_published_estimator_is_not_called_calibrated():
     assert "calibrated" in report(HierarchicalGNB()).methods
     page = report(HierarchicalGNB(method="peb"))

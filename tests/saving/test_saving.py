@@ -78,6 +78,15 @@ def test_a_generator_goes_on_where_it_was(tmp_path, make_generator):
     assert load(tmp_path / "model.nc").random_state.random() == generator.random()
 
 
+@pytest.mark.parametrize("as_days", [np.asarray, lambda days: days.date, lambda days: [*days]])
+def test_domains_may_be_dates(tmp_path, as_days):
+    X, y = map(np.asarray, examples())
+    days = np.asarray(as_days(pd.to_datetime(np.arange(len(X)) * 2 // len(X), unit="D")))
+    (model := HierarchicalGNB().fit(X, y, domains=days)).save(tmp_path / "model.nc")
+    found = load(tmp_path / "model.nc").predict_proba(X, domains=days)
+    np.testing.assert_array_equal(found, model.predict_proba(X, domains=days))
+
+
 @pytest.mark.parametrize(
     "labels", [["=1+1", "../a/b"], ["007", "7.0"], ["", "a\0顔"], [-1, 2], [False, True]]
 )

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import h5py
 import numpy as np
+from isal import isal_zlib
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.io.saving.values import dumps, loads
@@ -96,7 +97,13 @@ def contents(variable: h5py.h5d.DatasetID, size: int) -> Array:
     if math.prod(shape) * dtype.itemsize > size:  # Nothing is compressed.
         raise ValueError(f"a variable claims shape {shape}, more than the file holds")
     variable.read(h5py.h5s.ALL, h5py.h5s.ALL, array := np.zeros(shape, dtype))
+    if attribute(variable, "crc32") not in (None, _checksum(array)):  # Format 1 has HDF5's.
+        raise ValueError("a variable fails its checksum")
     return array
+
+
+def _checksum(array: Array) -> str:
+    return f"{isal_zlib.crc32(array.ravel().view(np.uint8).data):08x}"
 
 
 class _Output:
@@ -158,9 +165,9 @@ def _write_variable(
         attrs["restore"] = f"{attrs.get('restore', '')} transposed".strip()
     if array.dtype.kind == "S":
         name, dims = _NAMESAKE * (name in dims) + name, [*dims, f"string{array.shape[-1]}"]
-    storage = {"chunks": _chunks(array), "fletcher32": True} if array.size else {}
-    variable = group.create_dataset(name, data=array, **storage)
-    for key, text in attrs.items():
+    variable = group.create_dataset(name, data=(array := np.ascontiguousarray(array)))
+    # HDF5's own checksum needs chunks and a copy of each, which takes as long as the writing.
+    for key, text in (attrs | {"crc32": _checksum(array)}).items():
         _set_attribute(variable, key, text)
     if dims == [name]:
         variable.make_scale(name)
@@ -173,16 +180,6 @@ def _write_variable(
             scales[dim] = group.create_dataset(dim, (length,), np.float32)
             scales[dim].make_scale(f"{_BARE_DIMENSION}{length:10}")
         h5py.h5ds.attach_scale(variable.id, scales[dim].id, axis)
-
-
-def _chunks(array: Array) -> tuple[int, ...]:
-    """Stretches of at most 8 MB that are contiguous in memory."""
-    room = max(1, 2**23 // array.itemsize)
-    lengths = []
-    for length in reversed(array.shape):
-        lengths.append(math.ceil(length / math.ceil(length / room)))
-        room = max(1, room // length)
-    return tuple(reversed(lengths))
 
 
 def _encode(array: Array) -> tuple[Array, dict[str, str]]:

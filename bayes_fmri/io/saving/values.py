@@ -5,6 +5,7 @@ What JSON lacks is written ``{"type": "tuple", "value": [...]}``.
 
 import json
 from collections.abc import Callable, Mapping
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         return "scalar", [value.dtype.str, value.item()]
     if isinstance(value, Mapping):
         return "dict", [list(pair) for pair in value.items()]
+    if type(value) in (date, datetime, pd.Timestamp):
+        return type(value).__name__, value.isoformat()
     if isinstance(value, bytes):
         return "bytes", value.decode("latin-1")
     if isinstance(value, range):
@@ -84,6 +87,8 @@ def _random_state(state: dict[str, Any]) -> np.random.RandomState:
 #: For each type, the value from its parts.
 BUILDERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (tuple, set, frozenset, dict)},
+    **{kind.__name__: kind.fromisoformat for kind in (date, datetime)},
+    "Timestamp": pd.Timestamp,
     "scalar": lambda parts: np.array(parts[1], parts[0])[()],
     "bytes": lambda text: text.encode("latin-1"),
     "range": lambda parts: range(*parts),
