@@ -48,6 +48,11 @@ class ModelChoices:
                 )
 
     @property
+    def likelihood_name(self) -> str:
+        """One of ``LIKELIHOODS``, or ``"custom"``."""
+        return "custom" if callable(self.likelihood) else self.likelihood
+
+    @property
     def is_default(self) -> bool:
         """Whether the model is the one that the fast path solves."""
         return not self.priors and self.likelihood == "normal"

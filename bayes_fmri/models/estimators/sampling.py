@@ -101,9 +101,12 @@ def sample(model: HierarchicalModel, batch: Batch | None, **options: Any) -> Any
             "Sampling with priors, likelihood or marginalize=False needs the examples, which the "
             "model does not keep. Pass them to sample() as you did to fit()."
         )
+    if batch is not None and isinstance(by := options.get("log_likelihood"), str):
+        source.units(by)  # A refusal should not cost a run of the sampler.
     # Power-scaling needs draws of what has a prior, which a spatial fit's exact draws hold fixed.
     if options.get("log_prior") and source.held_fixed(True) != source.held_fixed(False):
         options.setdefault("sampler", "nutpie")
     result = sampling.sample(source, **options)
     result["posterior"].attrs["fitted_to"] = model.statistics_.fingerprint()
+    result["posterior"].attrs["likelihood"] = source.choices.likelihood_name
     return result

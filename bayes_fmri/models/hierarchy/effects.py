@@ -4,20 +4,24 @@ PyMC redraws from the prior any variable that a posterior lacks, so ``theta`` al
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.data.domains import domain_names
+from bayes_fmri.data.roles import role_of
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
-from bayes_fmri.models.hierarchy.checks import unit_log_likelihood
-from bayes_fmri.models.hierarchy.design import LARGEST_Z
+from bayes_fmri.models.hierarchy.design import LARGEST_Z, Component, origin_codes, type_codes
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
+from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.unit_effects import EffectDraws
 
 if TYPE_CHECKING:
     from bayes_fmri.models.hierarchy.pymc_parts import ModelParts
@@ -50,6 +54,41 @@ class Effect:
     columns: tuple[str, ...]
 
 
+class Units(NamedTuple):
+    """The people, or studies, that are left out in turn."""
+
+    columns: tuple[str, ...]  # the labels that identify one
+    labels: list[Any]
+    codes: Array  # (n_examples,) each one's position among the labels
+
+    @classmethod
+    def of(cls, statistics: CellStatistics, kind: str, rows: Rows) -> "Units":
+        """The levels of the domain type ``kind`` that ``rows`` hold, under any of its names."""
+        types = type_codes(statistics) | origin_codes(statistics)
+        named = [own for own in types if own[-1] == kind]
+        named += [own for own in types if role_of(kind) and role_of(own[-1]) == role_of(kind)]
+        if not named or not types[named[0]].any():
+            names = [own[-1] for own, codes in types.items() if codes.any()]
+            raise ValueError(f"log_likelihood={kind!r} is not one of the domain types {names}.")
+        labels, codes = _level_names(statistics, named[0], types[named[0]]), types[named[0]]
+        if len(np.unique(codes[rows.domains])) < len(labels):
+            raise ValueError(f"log_likelihood={kind!r} needs examples of every {kind}.")
+        return cls(named[0], labels, codes[rows.domains])
+
+    def owns(self, components: list[Component]) -> Array:
+        """Whether a unit takes each component's effects away with it."""
+        return np.array([c.columns[: len(self.columns)] == self.columns for c in components], bool)
+
+
+def _level_names(statistics: CellStatistics, columns: tuple[str, ...], levels: Array) -> list[Any]:
+    firsts = [statistics.domains[at] for at in np.unique(levels, return_index=True)[1]]
+    if set(columns) <= set(statistics.effects.columns):
+        return domain_names(statistics.effects.levels(firsts, columns))
+    # A study or site that is known, but is no domain type.
+    places = {at: place for name, at, place in statistics.origins if (name,) == columns}
+    return [places.get(at, domain_names([at])[0]) for at in firsts]
+
+
 @dataclass(frozen=True)
 class EffectsPosterior(SystemPosterior):
     """The posterior of a system, with every variable of its explicit model."""
@@ -60,16 +99,7 @@ class EffectsPosterior(SystemPosterior):
         statistics, design, found = self.system.statistics, self.system.design, []
         for component, cells in zip(design.components, design.levels.T, strict=True):
             levels = cells[:: design.n_conditions] // design.n_conditions**component.per_condition
-            firsts = [statistics.domains[at] for at in np.unique(levels, return_index=True)[1]]
-            if set(component.columns) <= set(statistics.effects.columns):
-                labels = domain_names(statistics.effects.levels(firsts, component.columns))
-            else:  # A study or site that is known, but is no domain type.
-                places = {
-                    at: place
-                    for name, at, place in statistics.origins
-                    if (name,) == component.columns
-                }
-                labels = [places.get(at, domain_names([at])[0]) for at in firsts]
+            labels = _level_names(statistics, component.columns, levels)
             kind = component.label or component.columns[-1]
             name, kind = (re.sub(r"\W", "_", own) for own in (component.name, kind))
             dims = f"{kind}_level", *("condition",) * component.per_condition, *self.dims["sigma"]
@@ -91,7 +121,10 @@ class EffectsPosterior(SystemPosterior):
         )
 
     def under(self, choices: ModelChoices) -> "EffectsPosterior":
-        """With normal effects if the user changes the model, and one tau if they give its prior."""
+        """As the explicit model has it.
+
+        Its effects are normal if the user changes the model, with one tau if they give its prior.
+        """
         system, dims = self.system, self.dims
         if not choices.is_default:
             system = replace(system, tails=None)
@@ -137,43 +170,24 @@ class EffectsPosterior(SystemPosterior):
             check_proper(self.system)
         return ModelParts(Axes(self.axes.coords | latent[1]), self.dims | latent[0], choices)
 
+    def correlations_without(self, units: Units, rows: Rows) -> Iterable[Array]:
+        """For each unit, the correlation within a block of features: here, each is a block."""
+        return [np.ones((1, 1))] * len(units.labels)
+
     def log_likelihood_by(
-        self, kind: str, draws: dict[str, Array], rows: Rows
-    ) -> tuple[Array, str]:
-        """Of each level of a domain type, with its own effects integrated out; and their dim."""
-        design, effects = self.system.design, self.effects
-        unit = next((effect for effect in effects if effect.columns[-1] == kind), None)
-        if unit is None:
-            types = [*dict.fromkeys(effect.columns[-1] for effect in effects)]
-            raise ValueError(f"log_likelihood={kind!r} is not one of the domain types {types}.")
-        if len(np.unique(unit.levels[rows.domains])) < len(unit.labels):
-            raise ValueError(f"log_likelihood={kind!r} needs examples of every {kind}.")
-        shape = len(draws["theta"]), -1, rows.values.shape[1]
-        names = ["sigma", "tau", "mu", "beta", "correlation_z", *(e.variable for e in effects)]
-        sigma, tau, mu, beta, z, *standard, ratios = (
-            draws.get(n, np.empty(0)).reshape(shape) for n in [*names, "tau_ratio"]
-        )
-        ratios = np.hstack([np.ones(tau.shape), z, ratios])  # One for each variance parameter.
-        roots = design.correlation_roots(np.hstack([tau, z])) * (tau.mT / design.scale)[..., None]
-        levels = design.levels[rows.domains * design.n_conditions + rows.conditions]
-        owners = design.pattern.components[levels + [own.start for own in design.positions]]
-        columns = np.ones(levels.shape)
-        covariates, columns[:, design.sloped] = np.hsplit(rows.covariates, [design.n_covariates])
-        is_own = np.array([e.columns[: len(unit.columns)] == unit.columns for e in effects])
+        self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
+    ) -> Array:
+        """Of shape (n_draws, n_units), with each unit's own effects integrated out."""
+        if "condition" in self.dims["sigma"]:
+            rows = _by_class(rows, self.system.statistics)
+        drawn = EffectDraws(self.system, [e.variable for e in self.effects], draws, rows)
+        is_own = units.owns(self.system.design.components)
 
-        def mean(at: Array) -> Array:
-            total = mu[:, rows.conditions[at]] + (covariates[at] / self.system.basis.scale) @ beta
-            for i, j in [(i, i) for i in range(len(effects))] + design.pairs:
-                if not is_own[i]:
-                    shared = roots[:, None, :, i, j] * standard[j][:, levels[at, j]]
-                    total += columns[at, i, None] * shared * ratios[:, owners[at, i]]
-            return np.asarray(total)
+        def score(task: tuple[int, Array]) -> Array:
+            return drawn.unit_density(units.codes == task[0], is_own, task[1], is_bounded)
 
-        own = levels[:, is_own], columns[:, is_own], roots[:, :, is_own][..., is_own]
-        groups = owners[:, is_own], ratios
-        noise = sigma[:, 0], draws["nu"].reshape(shape)[:, 0] if "nu" in draws else None
-        values = unit_log_likelihood(rows, unit.levels[rows.domains], mean, noise, *own, groups)
-        return values, unit.dims[0]
+        tasks = enumerate(self.correlations_without(units, rows))
+        return np.column_stack(map_threads(score, tasks, self.n_jobs))
 
     def named(
         self, log_ratios: Array, sigma: Array, theta: Array, fixed: Array, random: Array
@@ -194,3 +208,15 @@ class EffectsPosterior(SystemPosterior):
                 values /= roots[..., i, i]
         draws |= {e.variable: values for e, values in zip(self.effects, standard, strict=True)}
         return {name: values for name, values in draws.items() if values.size}
+
+
+def _by_class(rows: Rows, statistics: CellStatistics) -> Rows:
+    """As the published estimators have them: each class's features are features of their own."""
+    n_classes = statistics.n_features // rows.values.shape[1]
+    is_own = np.repeat(np.eye(n_classes, dtype=bool)[rows.conditions], rows.values.shape[1], 1)
+    return rows._replace(
+        values=np.where(is_own, np.tile(rows.values, n_classes), np.nan),
+        domains=rows.domains % len(statistics.domains),
+        conditions=0 * rows.conditions,
+        noise_factor=np.tile(rows.noise_factors, n_classes),
+    )

@@ -83,6 +83,15 @@ class Rows(NamedTuple):
     units: Array  # (n_examples, 1)
     trials: Array  # (n_examples,) row numbers in what the user passed
 
+    @property
+    def noise_factors(self) -> Array:
+        """``noise_factor`` for every value."""
+        return np.broadcast_to(self.noise_factor, self.values.shape)
+
+    def take(self, at: Array) -> "Rows":
+        """Some of the examples."""
+        return Rows(*(part[at] for part in self))
+
 
 class Posterior(Protocol):
     """The posterior of some features. Draws are arrays, draw first, that reshape to their dims."""

@@ -179,14 +179,13 @@ class ModelParts:
         self.model.add_coord("trial", rows.trials)
         core = "(f)" if values.ndim == 2 else "()"
         cores = [core if np.ndim(parameter) else "()" for parameter in parameters]
-        kind = self.choices.likelihood
         pm.CustomDist(
             "observed",
             *parameters,
             dist=lambda *arguments: family(*arguments[:-1]),
             logp=logp,
             signature=f"{','.join(cores)}->{core}",
-            class_name="Custom" if callable(kind) else kind.title().replace("_", ""),
+            class_name=self.choices.likelihood_name.title().replace("_", ""),
             observed=self.data("values", values),
             dims=("trial", features)[: values.ndim],
         )

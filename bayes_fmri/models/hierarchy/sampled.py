@@ -23,6 +23,11 @@ def predictive_from_draws(
     sampled = get_group(posterior, "posterior")
     if not {"theta", "sigma"} <= set(sampled.data_vars):
         raise ValueError("posterior needs draws of theta and sigma, as sample() returns them.")
+    if (likelihood := sampled.attrs.get("likelihood")) in ("bounded", "custom"):
+        raise ValueError(
+            f"Under a {likelihood} likelihood theta need not be the examples' mean, so a decoder "
+            "cannot use these draws. Use pymc.sample_posterior_predictive."
+        )
     features = pd.Index(axes.coords["feature"]).get_indexer(sampled["feature"].values)
     same = (sampled[dim].values.tolist() == axes.coords[dim] for dim in ("domain", "condition"))
     if (features < 0).any() or not all(same):
@@ -36,6 +41,8 @@ def predictive_from_draws(
         if name in sampled
     }
     draws = {name: values.reshape(-1, *values.shape[2:]) for name, values in draws.items()}
+    if "nu" in sampled:  # sigma is then a scale, and the decoder needs the noise's SD.
+        draws["sigma"] = fit.estimate("sigma")[..., features] + np.zeros(draws["sigma"].shape)
     grid = grid_draws(draws, fit, len(features))
     noise = np.mean(grid.sigma**2, axis=0)
     mean, variance = grid.theta.mean(axis=0), grid.theta.var(axis=0) + noise

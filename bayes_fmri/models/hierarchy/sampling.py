@@ -6,14 +6,13 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 import xarray as xr
-from scipy.special import logsumexp
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
 from bayes_fmri.inference.results import Groups
 from bayes_fmri.inference.samplers import draw_predictive, draw_prior, log_density
 from bayes_fmri.inference.sampling import Gibbs, Nuts
-from bayes_fmri.models.hierarchy.effects import EffectsPosterior, Route
+from bayes_fmri.models.hierarchy.effects import EffectsPosterior, Route, Units
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.protocols import (
     THETA,
@@ -44,6 +43,14 @@ class FullPosterior(Posterior, Protocol):
     ) -> Any:
         """The PyMC model with every mean explicit; without rows, only the prior."""
 
+    def under(self, choices: ModelChoices) -> "FullPosterior":
+        """The posterior as the explicit model has it."""
+
+    def log_likelihood_by(
+        self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
+    ) -> Array:
+        """Of shape (n_draws, n_units), with each unit's own effects integrated out."""
+
 
 @dataclass(frozen=True)
 class FitSampling:
@@ -68,11 +75,7 @@ class FitSampling:
         """The family's own part."""
         posterior = self.fit.posterior(self.features, self.axes, self.n_jobs)
         is_plain = type(posterior) is SystemPosterior
-        return (
-            EffectsPosterior(**vars(posterior)).under(self.choices)
-            if is_plain
-            else cast(FullPosterior, posterior)
-        )
+        return EffectsPosterior(**vars(posterior)) if is_plain else cast(FullPosterior, posterior)
 
     @property
     def n_parameters(self) -> int:
@@ -125,19 +128,21 @@ class FitSampling:
             return log_density(self._model, posterior, ["observed"])["observed"]
         grid = grid_draws(_flatten(posterior), self.fit, len(self.features))
         values = self.posterior.pointwise_log_likelihood(grid, self.rows, self.n_jobs)
-        return self._label(self._levelled(values, grid), ("trial",), _counts(posterior))
+        return self._label(values, ("trial",), _counts(posterior))
 
-    def _levelled(self, values: Array, draws: GridDraws) -> Array:
-        """Plus, where importance sampling would err, the constant that gives each trial its score.
-
-        Draws made a feature at a time scatter in ways that a correlated likelihood punishes, and
-        importance sampling takes that for overfitting. A constant leaves power-scaling as it is.
-        """
-        if not hasattr(self.posterior, "left_out_scores"):
-            return values
-        sigma = np.sqrt(np.mean(draws.sigma[:, 0, 0] ** 2, axis=0))
-        scores = self.posterior.left_out_scores(sigma, self.rows)
-        return np.asarray(values + scores + logsumexp(-values, axis=0, b=1 / len(values)))
+    def units(self, by: str) -> Units:
+        """The levels of the domain type ``by``, if the model can score a new one."""
+        if callable(self.choices.likelihood) or self.mean_hook:
+            raise ValueError(
+                f"log_likelihood={by!r} cannot tell which variables of a mean_hook, or of a "
+                f"likelihood given as a function, a new {by} would lack. Score trials instead."
+            )
+        if "domain" in self.fit.dims["mu"]:
+            raise ValueError(f"method='individual' says nothing of a new {by}. Score trials.")
+        units = Units.of(self.fit.statistics, by, cast(Rows, self.rows))
+        if "cluster" in self.fit.dims and len(units.labels) < len(self.fit.statistics.domains):
+            raise ValueError(f"log_likelihood={by!r} must name the domains that are clustered.")
+        return units
 
     def replicate(self, posterior: xr.Dataset, rng: np.random.Generator) -> xr.DataArray:
         """Data like the examples, from each draw."""
@@ -169,15 +174,11 @@ class FitSampling:
         return type(self.posterior) is EffectsPosterior and self.fit.dims["sigma"] == ("feature",)
 
     def _by_unit(self, posterior: xr.Dataset, by: str) -> xr.DataArray:
-        is_independent = self._is_separable or hasattr(self.posterior, "partitions")
-        if not is_independent or not self._is_scale_mixture:
-            raise ValueError(
-                f"log_likelihood={by!r} needs normal or Student t noise that is independent "
-                "between features, and no mean_hook. Use cross_validate instead."
-            )
-        own, rows = cast(EffectsPosterior, self.posterior), cast(Rows, self.rows)
-        values, dim = own.log_likelihood_by(by, _flatten(posterior), rows)
-        return self._label(values, (dim,), _counts(posterior)).rename({dim: by})
+        rows, units, draws = cast(Rows, self.rows), self.units(by), _flatten(posterior)
+        is_bounded = self.choices.likelihood == "bounded"
+        values = self.posterior.log_likelihood_by(units, draws, rows, is_bounded)
+        coords = {name: posterior[name].values for name in ("chain", "draw")} | {by: units.labels}
+        return Axes(coords).label(values, tuple(coords))
 
     def _log_prior(self, model: Any, posterior: xr.Dataset) -> xr.Dataset:
         # Scaling the effects' own prior by a power would only rescale tau.
@@ -202,6 +203,11 @@ class FitSampling:
 @dataclass(frozen=True)
 class ExplicitSampling(FitSampling):
     """The same by way of the explicit model, which may have other priors, noise or terms."""
+
+    @cached_property
+    def posterior(self) -> FullPosterior:
+        """The family's own part."""
+        return super().posterior.under(self.choices)
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -262,10 +268,6 @@ class ExplicitSampling(FitSampling):
         self._refuse_constants()
         draws = gibbs_draws(own, rows, self._model, counts, rng, progress)
         return self._judged({"posterior": self._dataset(draws, counts[:2])})
-
-    def _levelled(self, values: Array, draws: GridDraws) -> Array:
-        """These draws are the likelihood's own posterior."""
-        return values
 
     def _refuse_constants(self) -> None:
         """Their noise would fall towards zero for ever."""

@@ -5,26 +5,28 @@ of standard normals, and those are correlated across features as the noise is. T
 joint posterior if the features have the same variance ratios, and keeps each feature's own
 posterior if they do not.
 
-The correlation was fitted to the examples, and is not drawn. So the likelihood of an example takes
-the correlation that the other examples give, or ``az.loo`` would reward every fitted entry.
+The correlation was fitted to the examples, and is not drawn. So the likelihood of an example, or of
+a person, takes the correlation that the others give, or ``az.loo`` would reward every fitted entry.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
-from bayes_fmri.models.hierarchy.checks import leave_out
-from bayes_fmri.models.hierarchy.effects import EffectsPosterior, Route
+from bayes_fmri.models.hierarchy.deletion import Deletion
+from bayes_fmri.models.hierarchy.effects import EffectsPosterior, Route, Units
 from bayes_fmri.models.hierarchy.elimination import assemble
 from bayes_fmri.models.hierarchy.posterior import DrawMeans
 from bayes_fmri.models.hierarchy.protocols import GridDraws, MeanHook, Rows
+from bayes_fmri.models.hierarchy.unit_density import UnitDensity, draw_blocks
 
-_BLOCK_SIZE = 2**20
 # With more features than examples, the unshrunk correlation is singular.
 _MOST_KEPT = 0.999
 
@@ -53,6 +55,11 @@ class CorrelatedPosterior(EffectsPosterior):
     """The posterior of a system, given the correlation matrix of its features."""
 
     correlation: Array
+    is_explicit: bool = False  # Whether the draws are of the explicit model, and so truly joint.
+
+    def under(self, choices: ModelChoices) -> "CorrelatedPosterior":
+        """As the explicit model has it."""
+        return replace(self, is_explicit=True)
 
     @cached_property
     def root(self) -> Array:
@@ -72,19 +79,13 @@ class CorrelatedPosterior(EffectsPosterior):
         return explicit_model(self, rows, mean_hook, choices)
 
     def whitening(self, rows: Rows) -> Whitening:
-        """For each example, the others' correlation, shrunk as much as the fitted one is."""
-        residuals, root, *_ = leave_out(self.system, rows)
-        size = np.sqrt((root**2).sum(axis=0))
-        per_size = np.divide(self.system.prior.varying, size, np.zeros(len(size)), where=size > 0)
-        scatter, eye = (root * per_size).T @ (root * per_size), np.eye(len(size))
-        between = scatter * (1 - eye)
-        kept = np.clip(np.vdot(between, self.correlation) / (np.vdot(between, between) or 1), 0, 1)
-        kept = min(kept, _MOST_KEPT)
+        """For each example, the others' correlation."""
+        shrunk, own = self._scatter(Deletion.of(self.system, rows))
         present = ~np.isnan(rows.values) & self.system.prior.varying
-        own = np.sqrt(kept) * residuals * per_size * present
+        own *= present
         patterns, places = np.unique(present, axis=0, return_inverse=True)
         pairs = patterns[:, :, None] & patterns[:, None]
-        roots = np.linalg.cholesky(np.where(pairs, kept * between, 0.0) + eye)
+        roots = np.linalg.cholesky(np.where(pairs, shrunk, np.eye(len(shrunk))))
         whiteners, stretch = np.linalg.inv(roots), np.sqrt(1 - own**2)
         for place, whitener in enumerate(whiteners):
             own[places == place] = own[places == place] @ whitener.T
@@ -92,6 +93,23 @@ class CorrelatedPosterior(EffectsPosterior):
         log_det = 2 * np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(axis=1)[places]
         log_det += np.log(left) - 2 * np.log(stretch).sum(axis=1)
         return Whitening(stretch * present, whiteners, places, own / left[:, None] ** 0.5, log_det)
+
+    def correlations_without(self, units: Units, rows: Rows) -> Iterator[Array]:
+        """For each unit, the others' correlation."""
+        shrunk, own = self._scatter(Deletion.of(self.system, rows, units.codes))
+        for unit in range(len(units.labels)):
+            others = shrunk - own[units.codes == unit].T @ own[units.codes == unit]
+            yield others / np.sqrt(np.outer(others.diagonal(), others.diagonal()))
+
+    def _scatter(self, deletion: Deletion) -> tuple[Array, Array]:
+        """The examples' correlation, shrunk as much as the fitted one is, and each one's part."""
+        size = np.sqrt((deletion.root**2).sum(axis=0))
+        per_size = np.divide(self.system.prior.varying, size, np.zeros(len(size)), where=size > 0)
+        root, eye = deletion.root * per_size, np.eye(len(size))
+        between = root.T @ root * (1 - eye)
+        kept = np.vdot(between, self.correlation) / (np.vdot(between, between) or 1)
+        kept = np.clip(kept, 0, _MOST_KEPT)
+        return kept * between + eye, np.sqrt(kept) * deletion.residuals * per_size
 
     def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
         """Of shape (n_draws, n_examples). Missing values and constant features add nothing."""
@@ -105,22 +123,45 @@ class CorrelatedPosterior(EffectsPosterior):
             log_sd = (present * np.log(np.sqrt(2 * np.pi) * sd)).sum(axis=2)
             return np.asarray(-(squares + whitening.log_det) / 2 - log_sd)
 
-        parts = blocks(len(draws.theta), _BLOCK_SIZE // rows.values.size)
-        return np.concatenate(map_threads(evaluate, parts, n_jobs))
+        parts = draw_blocks(len(draws.theta), rows.values.size)
+        values = np.concatenate(map_threads(evaluate, parts, n_jobs))
+        if self.is_explicit:
+            return values
+        deletion = Deletion.of(self.system, rows)
+        sd = np.where(present, _noise_without(deletion, draws.sigma[:, 0, 0]), 1.0)
+        spread = np.sqrt(2 * np.pi) * sd * rows.units * deletion.inflation[:, None]
+        squares = whitening.distances(deletion.residuals / sd) + whitening.log_det
+        return _levelled(values, -squares / 2 - (present * np.log(spread)).sum(axis=1))
 
-    def left_out_scores(self, sigma: Array, rows: Rows) -> Array:
-        """Each example's log density given the others, in closed form, as the decoder has it."""
-        whitening, left_out = self.whitening(rows), leave_out(self.system, rows)
-        present = whitening.stretch > 0
-        sd = np.where(present, sigma * np.sqrt(left_out.noise_shift()), 1.0)
-        spread = np.sqrt(2 * np.pi) * sd * rows.units * left_out.inflation[:, None]
-        squares = whitening.distances(left_out.residuals / sd)
-        return np.asarray(-(squares + whitening.log_det) / 2 - (present * np.log(spread)).sum(1))
+    def log_likelihood_by(
+        self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
+    ) -> Array:
+        """Of shape (n_draws, n_units). As fitted, all means are integrated out given the others."""
+        if self.is_explicit:
+            return super().log_likelihood_by(units, draws, rows, is_bounded)
+        deletion = Deletion.of(self.system, rows, units.codes)
+        inflation, without = deletion.inflation[:, None], _noise_without(deletion, draws["sigma"])
+        errors = deletion.residuals * inflation * rows.units
+        errors[np.isnan(rows.values)] = np.nan
+        predicted = rows._replace(values=errors, noise_factor=inflation)
+
+        def score(task: tuple[int, Array]) -> Array:
+            own, correlation = predicted.take(units.codes == task[0]), task[1]
+            sigma = np.vstack([without[task[0]], draws["sigma"]])
+            design, root = np.empty((len(own.values), 0)), np.empty((1, 1, 0, 0))  # No effects.
+            no_mean = np.zeros((1, *own.values.shape))
+            parts = (sigma[some] for some in draw_blocks(len(sigma), own.values.size))
+            densities = (UnitDensity(own, design, correlation, part, root) for part in parts)
+            return np.concatenate([density.log_density(no_mean) for density in densities])
+
+        tasks = enumerate(self.correlations_without(units, rows))
+        scores = np.column_stack(map_threads(score, tasks, self.n_jobs))
+        return _levelled(scores[1:], scores[0])
 
     def replicate(self, draws: GridDraws, rows: Rows, rng: np.random.Generator) -> Array:
         """New data like ``rows``, of shape (n_draws, n_examples, n_features)."""
         copies = np.empty((len(draws.theta), *rows.values.shape))
-        for block in blocks(len(copies), _BLOCK_SIZE // rows.values.size):
+        for block in draw_blocks(len(copies), rows.values.size):
             mean, sd = _moments(GridDraws(*(part[block] for part in draws)), rows)
             copies[block] = mean + sd * (rng.standard_normal(mean.shape) @ self.root.T)
         return copies
@@ -128,7 +169,7 @@ class CorrelatedPosterior(EffectsPosterior):
     def _draw_with_normals(self, draw: DrawMeans, n_draws: int, rng: np.random.Generator) -> None:
         n_features = len(self.correlation)
         normal = assemble(self.system.pattern, self.system.equations, 0, n_features)
-        parts = blocks(n_draws, _BLOCK_SIZE // normal.sums.size)
+        parts = draw_blocks(n_draws, normal.sums.size)
 
         def draw_some(task: tuple[slice, np.random.Generator]) -> None:
             some, stream = task
@@ -137,6 +178,20 @@ class CorrelatedPosterior(EffectsPosterior):
             draw(some, slice(0, n_features), normal, normals.reshape(-1, *normal.sums.shape))
 
         map_threads(draw_some, zip(parts, rng.spawn(len(parts)), strict=True), self.n_jobs)
+
+
+def _noise_without(deletion: Deletion, sigma: Array) -> Array:
+    """Each feature's noise SD without each unit, from its draws."""
+    return np.asarray(np.sqrt(np.mean(sigma**2, axis=0) * deletion.noise_shift()))
+
+
+def _levelled(values: Array, scores: Array) -> Array:
+    """Plus the constant that makes each unit's importance estimate its closed-form score.
+
+    Draws made a feature at a time scatter in ways that a correlated likelihood punishes, and
+    importance sampling takes that for overfitting. A constant leaves power-scaling as it is.
+    """
+    return np.asarray(values + scores + logsumexp(-values, axis=0, b=1 / len(values)))
 
 
 def _moments(draws: GridDraws, rows: Rows) -> tuple[Array, Array]:

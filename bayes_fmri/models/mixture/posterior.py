@@ -9,7 +9,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
 from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Design
-from bayes_fmri.models.hierarchy.effects import Effect, EffectsPosterior, Route
+from bayes_fmri.models.hierarchy.effects import Effect, EffectsPosterior, Route, Units
 from bayes_fmri.models.hierarchy.protocols import Dims, MeanHook, Rows
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.mixture.partitions import Partitions
@@ -108,22 +108,23 @@ class MixturePosterior(IndependentChecks):
                 parts.observe(rows, *trial_moments(parts, best.system, rows, mean_hook))
         return parts.finish()
 
+    def under(self, choices: ModelChoices) -> "MixturePosterior":
+        """The same."""
+        return self
+
     def log_likelihood_by(
-        self, kind: str, draws: dict[str, Array], rows: Rows
-    ) -> tuple[Array, str]:
-        """Of each domain, summed over the clusters that it may join; and their dim."""
-        best, effects = self.given_best, self.cluster_effects
+        self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
+    ) -> Array:
+        """Of shape (n_draws, n_units), summed over the clusters that each may join."""
+        score, effects = self.given_best.log_likelihood_by, self.cluster_effects
         if not effects:
-            return best.log_likelihood_by(kind, draws, rows)
-        size = draws["weights"].shape[1]
-        if not any(e.columns[-1] == kind and len(e.labels) == size for e in best.effects):
-            raise ValueError(f"log_likelihood={kind!r} must name the domains that are clustered.")
-        total = np.array(-np.inf)
+            return score(units, draws, rows, is_bounded)
+        size, total = draws["weights"].shape[1], np.array(-np.inf)
         for cluster, weight in enumerate(draws["weights"].T):
             joined = {e.variable: draws[e.variable][:, [cluster] * size] for e in effects}
-            values, dim = best.log_likelihood_by(kind, draws | joined, rows)
+            values = score(units, draws | joined, rows, is_bounded)
             total = np.logaddexp(total, values + np.log(np.maximum(weight, 1e-300))[:, None])
-        return total, dim
+        return total
 
     def recover(self, draws: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
         """Complete the marginal model's draws with partitions and means."""

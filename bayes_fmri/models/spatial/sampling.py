@@ -1,19 +1,22 @@
 """A spatial fit as PyMC models and as draws, under the names that every model uses."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.special import polygamma
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
-from bayes_fmri.models.hierarchy.checks import IndependentChecks, leave_out
-from bayes_fmri.models.hierarchy.effects import Route
+from bayes_fmri.models.hierarchy.checks import IndependentChecks
+from bayes_fmri.models.hierarchy.deletion import Deletion
+from bayes_fmri.models.hierarchy.effects import Route, Units
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, GridDraws, MeanHook, Rows
+from bayes_fmri.models.hierarchy.unit_density import UnitDensity, draw_blocks
 from bayes_fmri.models.spatial.basis import DENSE_LIMIT
 from bayes_fmri.models.spatial.spectra import SAMPLED
 
@@ -32,6 +35,11 @@ class SpatialPosterior:
     fit: "SpatialFit"
     features: Array
     axes: Axes
+    is_explicit: bool = False  # Whether the draws are of the model of these features alone.
+
+    def under(self, choices: ModelChoices) -> "SpatialPosterior":
+        """As the explicit model has it."""
+        return replace(self, is_explicit=True)
 
     @cached_property
     def latent(self) -> tuple[dict[str, Dims], dict[str, Any]]:
@@ -131,7 +139,7 @@ class SpatialPosterior:
         whitener, left_out = np.linalg.inv(root).T, self._left_out_scale(rows)
         theta, slopes = (np.tensordot(maps[..., live], whitener, 1) for maps in draws[::2])
         white = GridDraws(theta, np.ones(draws.sigma[..., live].shape), slopes)
-        factor = np.broadcast_to(rows.noise_factor, rows.values.shape)[:, live]
+        factor = rows.noise_factors[:, live]
         # Rescaling only the gap from the fitted mean lets the draws be whitened once for all rows.
         fitted = rows.units * self._trial_sums(rows) @ self.fit.fields.effects[:, self._picked]
         values = fitted + (self._complete(rows) - fitted) / left_out
@@ -139,10 +147,50 @@ class SpatialPosterior:
         density = IndependentChecks().pointwise_log_likelihood(white, rows, n_jobs)
         return np.asarray(density - np.log(left_out * root.diagonal()).sum(axis=1))
 
+    def log_likelihood_by(
+        self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
+    ) -> Array:
+        """Of shape (n_draws, n_units), with each unit's own maps integrated out."""
+        terms, live = self.fit.terms, self._is_live
+        own_names = np.array(self.fit.effect_names)[units.owns(self.fit.system.design.components)]
+        term_of = np.repeat(np.arange(len(terms)), [term.design.shape[1] for term in terms])
+        roots = {t: self._prior_root(t, draws) for t, x in enumerate(terms) if x.name in own_names}
+        is_own, sums = np.isin(term_of, [*roots]), self._trial_sums(rows)
+        shared = [draws[name] for t, name in enumerate(self.latent[0]) if t not in roots]
+        maps, nu = np.hstack(shared), draws.get("nu")
+        sigma = np.linalg.norm(self._noise_root, axis=1)
+        correlation = self._noise_root @ self._noise_root.T / np.outer(sigma, sigma)
+        seen = rows._replace(values=self._complete(rows), noise_factor=rows.noise_factors[:, live])
+        scores = np.empty((len(maps), len(units.labels)))
+        for unit, shift in enumerate(self._left_out_scale(rows, units.codes)):
+            at = units.codes == unit
+            own = is_own & sums[at].any(axis=0)
+            root = block_diag(*(shift[:, None] * roots[t] for t in term_of[own]))[None, None]
+            density = UnitDensity(
+                seen.take(at), sums[at][:, own], correlation, (sigma * shift)[None], root
+            )
+            size = len(sigma) * at.sum() if nu is None else len(root[0, 0]) ** 2
+            for some in draw_blocks(len(maps), size):
+                mean = sums[at][:, ~is_own] @ maps[some]
+                tails = None if nu is None else nu[some, None]
+                scores[some, unit] = density.log_density(mean, tails)
+        return scores
+
+    def _prior_root(self, term: int, draws: dict[str, Array]) -> Array:
+        """A root of the covariance of one of a term's maps, at the draws' mean strengths."""
+        fields, features = self.fit.fields, self._picked
+        if self.is_explicit:
+            fields, features = fields.alone(features), np.arange(len(features))
+        strengths = fields.spectra.strengths.copy()
+        strengths[:, : len(SAMPLED)] = np.transpose([draws[name].mean(axis=0) for name in SAMPLED])
+        spectra = fields.spectra.at(strengths)
+        root = fields.root(features, lambda at: spectra(at)[0][:, term])
+        return np.asarray(fields.scale[features, None] * root)
+
     def replicate(self, draws: GridDraws, rows: Rows, rng: np.random.Generator) -> Array:
         """New data like ``rows``, of shape (n_draws, n_examples, n_features)."""
         root, live = self._noise_root, self._is_live
-        factor = np.broadcast_to(rows.noise_factor, rows.values.shape)[:, live]
+        factor = rows.noise_factors[:, live]
         copies = draws.theta[:, rows.domains, rows.conditions]
         for copy, slopes in zip(copies, draws.slopes, strict=True):
             copy += rows.covariates @ slopes
@@ -171,19 +219,20 @@ class SpatialPosterior:
         fields = self.fit.fields
         return np.asarray(fields.scale[self._picked, None] * fields.noise_root(self._picked))
 
-    def _left_out_scale(self, rows: Rows) -> Array:
-        """Each live feature's noise SD without each example, over the fitted one.
+    def _left_out_scale(self, rows: Rows, units: Array | None = None) -> Array:
+        """Each live feature's noise SD without each example or unit, over the fitted one.
 
         The SDs are not drawn, so a likelihood that kept them would be a score on training data.
         """
         fit, system = self.fit, self.fit.system.select(self.features)
+        left_out = Deletion.of(system, rows, units)
+        shift = left_out.noise_shift()[:, self._is_live]
         if np.isinf(system.prior.noise_df).all():
-            return np.ones((len(rows.values), len(self._picked)))
-        left_out = leave_out(system, rows)
+            return np.ones(shift.shape)
         # `moderate` kept this share of each log variance, to judge by the spread that is left.
         spread = np.log(fit.fields.scale**2).var() / polygamma(1, left_out.freedom / 2)
         kept = (np.sqrt(spread**2 + 4 * spread) - spread) / 2
-        return np.asarray(left_out.noise_shift()[:, self._is_live] ** (kept / 2))
+        return np.asarray(shift ** (kept / 2))
 
     def _trial_sums(self, rows: Rows) -> Array:
         """Each example's mean as weights on the effects."""
