@@ -29,6 +29,11 @@ _SEPARATORS = "\t;|, "
 _QUOTED_SEPARATOR, _QUOTED_BREAK = "\x01", "\x02"
 _QUOTED = re.compile(r'"[^"]*"')
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH FULL STOP}", "-.")
+#: NumPy has read a file this small before Arrow has woken its thread, or joblib its own.
+TINY_BYTES = 50_000
+#: How much of a table is looked at before its rows are tried as `plain_numbers`.
+HEAD_LINES = 8
+
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[\N{NBSP}\N{NNBSP}\N{THIN SPACE}](?=\d{3}\b)")
@@ -67,27 +72,31 @@ def read_text(path: PathLike, n_lines: int | None = None) -> str:
 
 
 def plain_numbers(path: Path, start: TextTable, skip: int) -> Array:
-    """The body of a file whose ``start`` is known. A ValueError unless it is all plain numbers.
+    """The body of a file whose ``start`` is known. A ValueError unless it is all plain numbers."""
+    content, above = path.read_bytes(), start.lines[skip] - 1
+    if len(content) < TINY_BYTES and b"n/a" not in content:
+        layout: dict[str, Any] = {"delimiter": start.separator.strip(" ") or None, "ndmin": 2}
+        values = np.loadtxt(content.splitlines(), comments=None, skiprows=above, **layout)
+    else:
+        values = _parse_with_arrow(content, start, above)
+    # A row with nothing in it may be a gap in the data or only in the layout.
+    if len(values) < 2 or values.shape[1] != start.width or all_nan(values).any():
+        raise ValueError("The rows must be looked at one by one.")
+    return values
 
-    Arrow checks each row's width as it goes, and frees the GIL for the other files.
-    """
-    content = path.read_bytes()
+
+def _parse_with_arrow(content: bytes, start: TextTable, above: int) -> Array:
+    """Arrow checks each row's width as it goes, and frees the GIL for the other files."""
     if start.separator == " ":
         content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
     types = dict.fromkeys(map(str, range(start.width)), pa.float64())
     table = arrow_csv.read_csv(
         pa.BufferReader(content),
-        arrow_csv.ReadOptions(
-            use_threads=False, column_names=list(types), skip_rows=start.lines[skip] - 1
-        ),
+        arrow_csv.ReadOptions(use_threads=False, column_names=list(types), skip_rows=above),
         arrow_csv.ParseOptions(delimiter=start.separator),
         arrow_csv.ConvertOptions(column_types=types, null_values=list(MISSING)),
     )
-    values = np.concatenate([b.to_tensor(null_to_nan=True).to_numpy() for b in table.to_batches()])
-    # A row with nothing in it may be a gap in the data or only in the layout.
-    if len(values) < 2 or all_nan(values).any():
-        raise ValueError("The rows must be looked at one by one.")
-    return values
+    return np.concatenate([b.to_tensor(null_to_nan=True).to_numpy() for b in table.to_batches()])
 
 
 def all_nan(rows: Array) -> Array:

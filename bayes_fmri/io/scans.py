@@ -25,7 +25,7 @@ from bayes_fmri.io.cleaning import (
     read_outliers,
     with_global_signal,
 )
-from bayes_fmri.io.delimited import all_nan
+from bayes_fmri.io.delimited import TINY_BYTES, all_nan
 from bayes_fmri.io.files import FileError, Summary, is_path, map_files, name_of, naming
 from bayes_fmri.io.images import Image, is_image
 from bayes_fmri.io.labels import per_file
@@ -36,8 +36,6 @@ from bayes_fmri.io.series import ORIENTATIONS, at_even_steps, read_series
 from bayes_fmri.io.space import FILL, Space, build_space
 from bayes_fmri.io.tables import are_codes, find_column
 from bayes_fmri.io.timing import Clock, listed_times, repetition_time
-
-_TINY_BYTES = 50_000  # Such a file is read before joblib has woken a thread.
 
 
 @dataclass(frozen=True)
@@ -199,7 +197,7 @@ def read_scans(
         max_fd=max_fd,
         **options,
     )
-    tiny = all(file.image is None and file.source.stat().st_size < _TINY_BYTES for file in files)
+    tiny = all(file.image is None and file.source.stat().st_size < TINY_BYTES for file in files)
     series = list(map_files(ScanFile.read, files, "Reading scans", n_jobs, tiny))
     scans = line_up(series, metadata, all_regions([one.outline for one in series], regions))
     for one, values in zip(series, scans, strict=True):

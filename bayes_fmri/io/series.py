@@ -10,6 +10,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.roles import role_of
 from bayes_fmri.io.delimited import (
+    HEAD_LINES,
     TextTable,
     find_table,
     is_comment,
@@ -98,7 +99,7 @@ def _name(cell: str) -> str:
 
 def _read_cells(path: Path, is_quick: bool) -> tuple[TextTable, list[str] | None, bool, Array]:
     """The table, its header if any, whether its rows have names, and the cells below the header."""
-    table = find_table(path, _HEAD_ROWS + 2 if is_quick else None)
+    table = find_table(path, HEAD_LINES if is_quick else None)
     head = table.cells(slice(_HEAD_ROWS))
     skip = int(_is_header(head))
     header = _names(head[0]) if skip else None

@@ -6,8 +6,10 @@ Cells stay text until a reader asks for numbers, so ids keep their leading zeros
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,14 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.roles import role_of, text_key
 from bayes_fmri.io.delimited import (
+    HEAD_LINES,
     MISSING,
     SPREADSHEET_ERROR,
     THOUSANDS,
     as_float,
     find_table,
     is_number,
+    plain_numbers,
     to_numbers,
 )
 from bayes_fmri.io.files import Summary, is_path
@@ -51,7 +55,7 @@ class NotANumber(str):
 
 
 def read_table(source: Any, numbers: bool = False) -> pd.DataFrame:
-    """A table indexed by line. A file's cells are text: labels, or raw if meant as ``numbers``."""
+    """A table indexed by line. A file's cells are text, unless they are all plain ``numbers``."""
     if not is_path(source):
         table = pd.DataFrame(source)
         if table.index.names == [None] and table.index.inferred_type in ("string", "mixed"):
@@ -59,23 +63,33 @@ def read_table(source: Any, numbers: bool = False) -> pd.DataFrame:
         named = [name for name in table.index.names if name is not None and name not in table]
         table = table.reset_index(named) if named else table
         return table.set_axis(np.arange(len(table)) + 1).rename(columns=str)
-    found = find_table(source)
+    if numbers:
+        with suppress(ValueError, IndexError):
+            return _read_file(Path(source), is_plain=True)
+    return _read_file(Path(source), is_plain=False)
+
+
+def _read_file(path: Path, is_plain: bool) -> pd.DataFrame:
+    found = find_table(path, HEAD_LINES if is_plain else None)
     header = found.cells(slice(1))[0]
     skip = int(not all(map(is_number, header)))
-    body, lines = found.cells(slice(skip, None)), found.lines[skip:]
     names = [unescape(name.strip()) for name in (header if skip else map(str, range(len(header))))]
     names[0] = names[0].lstrip("# ")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"the column {repeated[0]!r} appears twice.")
-    if not numbers:  # Few of a confounds table's hundreds of columns are ever used.
-        body = np.asarray(np.frompyfunc(_label, 1, 1)(body))
-    for row in np.flatnonzero((body == [n or None for n in names]).all(axis=1) & skip)[:1]:
-        raise ValueError(f"line {lines[row]} repeats the header.")
-    if is_unnamed(names[0]) and not all(map(is_number, filter(None, body[:, 0]))):
-        names[0] = ROW_NAMES
+    if is_plain:
+        body = plain_numbers(path, found, skip)
+        lines = list(range(found.lines[skip], found.lines[skip] + len(body)))
+    else:
+        body = np.asarray(np.frompyfunc(_label, 1, 1)(found.cells(slice(skip, None))))
+        lines = found.lines[skip:]
+        for row in np.flatnonzero((body == [n or None for n in names]).all(axis=1) & skip)[:1]:
+            raise ValueError(f"line {lines[row]} repeats the header.")
+        if is_unnamed(names[0]) and not all(map(is_number, filter(None, body[:, 0]))):
+            names[0] = ROW_NAMES
     kept = [column for column, name in enumerate(names) if not is_unnamed(name)]
     columns = pd.Index([names[column] for column in kept], object)
-    return pd.DataFrame(body[:, kept], np.array(lines, int), columns, object)
+    return pd.DataFrame(body[:, kept], np.array(lines, int), columns, body.dtype)
 
 
 def is_unnamed(name: str) -> bool:

@@ -16,8 +16,8 @@ from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.domains import Effects, Label, match_domains
 from bayes_fmri.models.calibration.shares import (
-    Shares,
     Projection,
+    Shares,
     posterior_of_shares,
     prior_of_kinds,
 )
