@@ -20,7 +20,6 @@ from bayes_fmri.inference.refits import Draws, UnitDesign, refit, remove_nuisanc
 
 _CHOICES = {"control": ("fwe", "tfce"), "alternative": ("two-sided", "greater", "less")}
 _DRAWS_AT_ONCE = {"fwe": 500, "tfce": 25}
-_FEWEST_ARRANGEMENTS = 20  # With fewer, no p-value can reach 0.05.
 _ARTEFACT_CHANCE = 1e-5  # How seldom normal noise gives a value that is taken for an artefact.
 _SAMPLED_TILES, _CAUTION = 64, 4.0
 
@@ -65,6 +64,7 @@ def permutation_maps(
     variance_groups: Any = None,
     blocks: Any = None,
     robust: bool = False,
+    alpha: float = 0.05,
     term: str = "the contrast",
     n_permutations: int = 4999,
     random_state: Seed = None,
@@ -94,6 +94,8 @@ def permutation_maps(
     robust : bool
         Replace a value that lies far from all others by its fit under the null hypothesis, so
         that one artefact cannot hide an effect.
+    alpha : float
+        The error rate that is wanted. Too few units or permutations to reach it are refused.
     term : str
         What to call the contrast in messages.
     n_permutations : int
@@ -112,7 +114,7 @@ def permutation_maps(
     if maps.ndim != 2 or not maps.size:
         raise ValueError(f"maps must have a row per unit and a column per feature: {maps.shape}.")
     n_units, n_features = maps.shape
-    _check_settings({"control": control, "alternative": alternative}, n_permutations)
+    _check_settings({"control": control, "alternative": alternative}, alpha, n_permutations)
     if control == "tfce" and (graph is None or len(graph) != n_features):
         raise ValueError(
             f"control='tfce' needs graph= with a node for each of the {n_features} features, such "
@@ -127,7 +129,7 @@ def permutation_maps(
     two_sided = alternative == "two-sided" and not is_joint
     direction = np.float32(-1 if alternative == "less" and not is_joint else 1)
     random = np.random.default_rng(random_state)
-    draws = _draw(model, blocks, two_sided, n_permutations, random, term)
+    draws = _draw(model, blocks, two_sided, n_permutations, random, alpha, term)
     draws.signs[:] *= direction
     tiles, roots = _residuals(model, maps, variances, robust)
 
@@ -164,14 +166,16 @@ def permutation_maps(
     return PermutationMaps(direction * t, score, p_corrected, maxima, scheme)
 
 
-def _check_settings(choices: dict[str, str], n_permutations: int) -> None:
+def _check_settings(choices: dict[str, str], alpha: float, n_permutations: int) -> None:
     for name, value in choices.items():
         if value not in _CHOICES[name]:
             raise ValueError(f"{name}={value!r} is not one of {_CHOICES[name]}.")
-    if not isinstance(n_permutations, Integral) or n_permutations < _FEWEST_ARRANGEMENTS - 1:
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha={alpha!r} must be in (0, 1).")
+    if not isinstance(n_permutations, Integral) or 1 / max(n_permutations + 1, 1) > alpha:
         raise ValueError(
             f"n_permutations={n_permutations!r} must be a whole number, and at least "
-            f"{_FEWEST_ARRANGEMENTS - 1} for a p-value to reach 0.05."
+            f"{np.ceil(1 / alpha) - 1:.0f} for a p-value to reach {alpha}."
         )
 
 
@@ -220,7 +224,13 @@ def _has_intercept(model: UnitDesign) -> bool:
 
 
 def _draw(
-    model: UnitDesign, blocks: Array, two_sided: bool, count: int, random: Any, term: str
+    model: UnitDesign,
+    blocks: Array,
+    two_sided: bool,
+    count: int,
+    random: Any,
+    alpha: float,
+    term: str,
 ) -> Draws:
     """``count`` draws, then the data as they are."""
     tested = model.columns[model.n_nuisance :].round(5) + 0.0
@@ -235,11 +245,11 @@ def _draw(
     else:
         log_ways, mirrored = tested.any(axis=0).sum() * np.log(2), True
     ways = round(np.exp(min(log_ways, 50))) // (1 + (two_sided and mirrored))
-    if ways < _FEWEST_ARRANGEMENTS:
+    if 1 / max(ways, 1) > alpha:
         raise ValueError(
             f"There are too few units to test {term} by permutation: the {len(same)} units allow "
             f"{ways} distinct {'orders' if permuted else 'sign flips'}, so no p-value could fall "
-            f"below {1 / max(ways, 1):.2g}."
+            f"below {1 / max(ways, 1):.2g}, and alpha is {alpha}."
         )
     orders = np.tile(same.astype(np.uint32), (count + 1, 1))
     signs = np.ones(orders.shape, np.float32)

@@ -182,6 +182,8 @@ def test_threads_do_not_change_the_result():
         (9, {"control": "tfce", "graph": GRID}, "each of the 4 features"),
         (9, {"control": "cluster"}, "is not one of"),
         (9, {"n_permutations": 10}, "at least 19"),
+        (7, {"alpha": 0.01}, "64 distinct sign flips.*alpha is 0.01"),
+        (20, {"alpha": 0.01, "n_permutations": 98}, "at least 99"),
         (9, {"variances": -np.ones(9)}, "negative"),
         (9, {"blocks": [0, 1]}, "blocks has shape"),
     ],
