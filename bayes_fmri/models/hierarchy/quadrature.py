@@ -63,6 +63,7 @@ class Quadrature:
     def __init__(self, system: System, n_nodes: int = 0) -> None:
         check_proper(system)
         self.system, prior = system, system.prior
+        self.is_settled = is_settled(prior)
         size = len(prior.location)
         # Flat in tau is, in the log ratio x, exp(x / 2) and one more power of sigma.
         is_ratio = ~system.design.is_correlation
@@ -79,7 +80,7 @@ class Quadrature:
         search, prior = self.search, self.system.prior
         pattern, fixed = self.system.pattern, prior.fixed_precision[features]
         normal = assemble(pattern, self.equations, features.start, features.stop)
-        if is_settled(prior):
+        if self.is_settled:
             centre = np.zeros((1, 1, len(fixed))) + prior.location[:, None]
             _, noise, mean, variance = _evaluate(pattern, normal, centre, fixed, contrast)
             return Nodes(centre, np.ones(noise.shape), noise, normal.df, mean, variance)

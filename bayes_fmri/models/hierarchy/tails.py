@@ -10,6 +10,7 @@ bias its mean, so only a person who has far more of them than is usual is then d
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -37,72 +38,80 @@ def learn_tails(system: System, components: list[int], n_jobs: int | None) -> Ta
     chosen = np.concatenate([np.r_[design.positions[index]] for index in components])
     # Effects are compared with those that have the same variance.
     peers = np.unique(owners[chosen], return_inverse=True)[1]
-    squares, spare, reach = _left_out(system, chosen, n_jobs)
 
-    sample = evenly(np.flatnonzero(prior.varying), _SAMPLED_FEATURES)
-    odds = _outlier_odds(squares[:, sample], spare[:, sample], peers)[0]
+    varying = np.flatnonzero(prior.varying | ~prior.varying.any())
+    sample = system.select(evenly(varying, _SAMPLED_FEATURES))
+    n_sampled = sample.statistics.n_features
+    squares, spare, reach = _left_out(sample, chosen)(slice(0, n_sampled))
+    odds = _outlier_odds(squares, spare, peers)[0]
     shares = np.full((len(chosen), 1), _USUAL_SHARE, np.float32)
     for _ in range(_EM_STEPS):
         found = expit(odds + logit(shares)).sum(axis=1, keepdims=True)
-        found = (found + _USUAL_SHARE * _PRIOR_FEATURES) / (len(sample) + _PRIOR_FEATURES)
+        found = (found + _USUAL_SHARE * _PRIOR_FEATURES) / (n_sampled + _PRIOR_FEATURES)
         shares = np.maximum(found, np.float32(_USUAL_SHARE))
-
-    doubt = _beyond_skew(expit(odds + logit(shares)) * np.sign(squares[:, sample]), peers)
+    doubt = _beyond_skew(expit(odds + logit(shares)) * np.sign(squares), peers)
 
     size, features = len(owners), np.arange(len(prior.centre))
     tails = Tails(np.ones((size, len(features))), np.zeros(size), np.ones(size))
     tails.shares[chosen], tails.reach[chosen] = (shares * doubt)[:, 0], np.sqrt(reach.mean(axis=1))
+
+    def discount(part: System, features: Array, is_last: bool) -> Array:
+        """Widen the priors at ``features``. Returns those that must be judged again."""
+        measure, again = _left_out(part, chosen), np.zeros(len(features), bool)
+
+        def run(block: slice) -> None:
+            squares, spare, reach = measure(block)
+            odds, precision = _outlier_odds(squares, spare, peers)
+            with np.errstate(over="ignore"):
+                weights = 1 - doubt * (1 - precision) / (1 + (1 / shares - 1) * np.exp(-odds))
+            is_gross = weights < _GROSS
+            again[block] = is_gross.any(axis=0) & (not is_last)
+            weights[again[block] & ~is_gross] = 1  # They wait until the gross ones count less.
+            where = (chosen, block) if part is system else np.ix_(chosen, features[block])
+            tails.scales[where] *= np.sqrt(1 + (1 / weights - 1) * reach)
+
+        part.map_features(run, 4, n_jobs)
+        return np.asarray(features[again])
+
+    part = system
     for left in reversed(range(_MOST_PASSES)):
-        odds, precision = _outlier_odds(squares, spare, peers)
-        weights = precision + expit(-odds - logit(shares)) * (1 - precision)
-        weights = doubt * weights + (1 - doubt)
-        is_gross = weights < _GROSS
-        again = is_gross.any(axis=0) & (left > 0)
-        weights[again & ~is_gross] = 1  # They are judged again, once the gross ones count less.
-        where = np.ix_(chosen, features) if len(features) < len(prior.centre) else chosen
-        tails.scales[where] *= np.sqrt(1 + (1 / weights - 1) * reach)
-        if not len(features := features[again]):
+        if not len(features := discount(part, features, not left)):
             break
-        some = replace(system, tails=tails).select(features)
-        squares, spare, reach = _left_out(some, chosen, n_jobs)
+        part = replace(system, tails=tails).select(features)
     return tails
 
 
-def _left_out(system: System, chosen: Array, n_jobs: int | None) -> Array:
-    """Three arrays (n_chosen, n_features), at the modal variances.
+def _left_out(system: System, chosen: Array) -> Callable[[slice], list[Array]]:
+    """From a block of features to three arrays (n_chosen, 1 or width), at the modal variances.
 
     They are each coefficient's standardised residual, squared but with its sign; one less its
     leverage; and the variance of its own estimate over its prior's, at the usual ratio.
     """
-    pattern, prior = system.pattern, system.prior
+    pattern, prior, settled = system.pattern, system.prior, is_settled(system.prior)
     search = prior.search(len(system.design.levels))._replace(tolerance=0.3)
-    diagonal, owners = pattern.starts[chosen], pattern.components[chosen]
-    found = np.empty((3, len(chosen), len(prior.centre)), np.float32)
+    diagonal, owners, shared = (
+        pattern.starts[chosen],
+        pattern.components[chosen],
+        prior.shared_precision,
+    )
 
-    def measure(block: slice) -> None:
+    def measure(block: slice) -> list[Array]:
         normal = assemble(pattern, system.equations, block.start, block.stop)
-        mode, fixed = prior.location[:, None].copy(), np.full(1, prior.shared_precision)
-        if not is_settled(prior):
+        mode, fixed = prior.location[:, None].copy(), np.full(1, shared)
+        if not settled:
             fixed = prior.fixed_precision[block]
-            mode = climb(pattern, normal, search, fixed, prior.shared_precision)[0]
+            mode = climb(pattern, normal, search, fixed, shared)[0]
         precision = precisions(mode, fixed)
         effects, factor, _, noise = condition(pattern, normal, precision)
-        own, seen = precision[owners], normal.matrix[diagonal]
+        effects, own, seen = effects[chosen], precision[owners], normal.matrix[diagonal]
         learnt = np.maximum(1 - factor[diagonal] * own, 1e-12)
         error = np.divide(1, seen, out=np.zeros(seen.shape), where=seen > 1e-9)
         spare = np.minimum(learnt * (1 + own * error), 1) * (seen > 1e-9)
-        found[0, :, block] = (
-            effects[chosen]
-            * abs(effects[chosen])
-            * own
-            / (learnt * noise + 1e-300)
-            * (spare > 1e-3)
-        )
-        found[1, :, block] = spare
-        found[2, :, block] = 1 + error * np.exp(-prior.location[owners, None])
+        squares = effects * abs(effects) * (own / learnt * (spare > 1e-3)) / (noise + 1e-300)
+        reach = 1 + error * np.exp(-prior.location[owners, None])
+        return [part.astype(np.float32) for part in (squares, spare, reach)]
 
-    system.map_features(measure, 4, n_jobs)
-    return found
+    return measure
 
 
 def _beyond_skew(outlying: Array, peers: Array) -> Array:

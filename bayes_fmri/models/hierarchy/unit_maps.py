@@ -44,11 +44,12 @@ def unit_maps(estimand: Estimand, known_noise: Array | None, name: str) -> UnitM
         )
     units = cell_levels(statistics, unit)
     part = _within_part(estimand, units, name)
-    summaries = [
-        _summarize(estimand, np.flatnonzero(units == number), *part)
-        for number in range(units.max() + 1)
-    ]
-    maps, variances, design = map(np.array, zip(*summaries, strict=True))
+    maps, variances, rows = np.empty((units.max() + 1, statistics.n_features)), [], []
+    for number in range(len(maps)):
+        maps[number], variance, row = _summarize(estimand, np.flatnonzero(units == number), *part)
+        variances.append(variance)
+        rows.append(row)
+    design = np.array(rows)
     maps[:, statistics.pooled.total_squares == 0] = np.nan  # All that would vary is rounding.
     first = np.unique(units, return_index=True)[1]
     places = [
@@ -65,10 +66,10 @@ def unit_maps(estimand: Estimand, known_noise: Array | None, name: str) -> UnitM
     if not kept.any():
         raise ValueError(f"No {unit[-1].strip('()')} has enough examples to estimate {name} alone.")
     return UnitMaps(
-        maps[kept],
+        maps if kept.all() else maps[kept],
         np.hstack([design[:, :-1], offsets])[kept],
         np.pad(contrast, ((0, 0), (0, offsets.shape[1]))),
-        None if known_noise is None else variances[kept] * known_noise,
+        None if known_noise is None else np.array(variances)[kept] * known_noise,
         estimand.variance_groups()[0][first][kept],
         blocks[kept],
     )
@@ -90,11 +91,9 @@ def _summarize(
         own[:, n_classes:] = regressors.matrix.T @ moments.means[cells] - regressors.offset[:, None]
     weighted = own * counts[:, None]
     normal = np.einsum("caf,cbf->fab", weighted, own)
-    sums = np.einsum("caf,cf->af", weighted, means)
     if moments:
         scatter = regressors.matrix.T @ moments.scatter[cells].sum(axis=0).transpose(2, 0, 1)
         normal[:, n_classes:, n_classes:] += scatter @ regressors.matrix
-        sums[n_classes:] += regressors.matrix.T @ moments.cross[cells].sum(axis=0)
     # What the unit cannot estimate rests on the ridge alone, and so has a huge variance.
     ridge = _RIDGE * np.trace(normal, axis1=1, axis2=2) + 1e-150
     solved = np.linalg.solve(normal + ridge[:, None, None] * np.eye(len(wanted)), wanted)
@@ -109,7 +108,11 @@ def _summarize(
         crossed[n_classes:, len(classes) : -1] += scatter[fullest] @ basis.matrix
     row = wanted @ np.linalg.pinv(normal[fullest], _RIDGE) @ crossed
     row[abs(row) < 1e-9 * abs(wanted).max()] = 0.0
-    summary = np.einsum("fa,af->f", np.where(is_estimable[:, None], solved, np.nan), sums)
+    along = np.where(is_estimable, solved.T, np.nan)
+    summary = ((weighted * along).sum(axis=1) * means).sum(axis=0)
+    if moments:
+        cross = moments.cross[cells].sum(axis=0)
+        summary += (regressors.matrix @ along[n_classes:] * cross).sum(axis=0)
     return summary, solved @ wanted, row
 
 
