@@ -152,3 +152,26 @@ def test_collapsed_errors_among_few_people_keep_the_error_rate(n_people, n_colla
     maps = rng.normal(size=errors.shape) + errors * rng.normal(size=errors.shape)
     found = HierarchicalNormal().fit(maps, np.arange(n_people), sigma=errors).contrast()
     assert np.mean(abs(found["probability"].values[:2000] - 0.5) > 0.475) < 0.07
+
+
+def test_five_people_reach_an_alpha_of_a_tenth():
+    model = HierarchicalNormal().fit(np.random.default_rng(0).normal(20, 1, (5, 3)), np.arange(5))
+    assert model.contrast(control="fwe", alpha=0.1, random_state=0)["discovery"].any()
+    with pytest.raises(ValueError, match="too few units"):
+        model.contrast(control="fwe")
+
+
+@pytest.mark.parametrize("prior", ["empirical", "flat"])
+def test_a_level_that_a_feature_lacks_has_no_slope(prior):
+    rng, group = np.random.default_rng(0), np.repeat(["a", "b", "c"], 8)
+    X, table = rng.normal(size=(24, 4)), {"group": group, "age": rng.normal(size=24)}
+    X[group == "c", 0] = X[group == "a", 1] = X[::3, 2] = np.nan
+    model = HierarchicalNormal(formula="group + age", prior=prior).fit(X, table)
+    expected = {"group[b]": [0, 1, 0, 0], "group[c]": [1, 1, 0, 0], "age": [0, 0, 0, 0]}
+    for name, absent in expected.items():
+        for values in (
+            model.beta_.loc[name],
+            model.beta_sd_.loc[name],
+            model.contrast(name)["mean"],
+        ):
+            assert values.isnull().values.tolist() == absent

@@ -198,3 +198,23 @@ def test_a_new_site_is_less_certain_than_those_in_hand():
     model = HierarchicalNormal(formula=formula, spatial=GRAPH).fit(X + 20 * BUMP, table)
     here, new = (float(model.contrast(new_sites=it)["sd"].median()) for it in (False, True))
     assert new > 1.5 * here
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.8])
+def test_each_persons_intervals_hold_where_people_differ_most(smoothing):
+    table = pd.DataFrame(spatial_groups.people("bump", k, smoothing, 1) for k in range(2)).mean()
+    assert table["peak"] > max(0.85, table["stationary peak"] + 0.05)
+    assert 0.92 < table["whole map"] < 0.97
+    assert table["squared error"] < table["stationary squared error"]
+
+
+@pytest.mark.parametrize("n_people", [1, 6])
+def test_predictions_are_the_adaptive_maps(n_people):
+    X, person = BUMP + np.random.default_rng(0).normal(size=(24, 256)), np.arange(24) % n_people
+    model = HierarchicalNormal(spatial=GRAPH).fit(X, person)
+    np.testing.assert_allclose(
+        model.predict([0, 9]), [model.spatial_.population("theta")[0], model.mu_], atol=1e-6
+    )
+    np.testing.assert_allclose(model.mu_sd_, model.contrast()["sd"])
+    if n_people == 1:
+        assert float((model.theta_sd_ / model.mu_sd_).median()) == pytest.approx(1, abs=0.1)

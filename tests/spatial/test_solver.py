@@ -61,7 +61,7 @@ def test_draws_have_the_dense_mean_and_covariance(structure, route, monkeypatch)
     sums = np.hstack([term.design for term in terms])[[0, 1, 4]]
     features, rng = np.array([0, 1, 13, 50]), np.random.default_rng(1)
     if route == "whole maps":
-        monkeypatch.setattr("bayes_fmri.models.spatial.solver._FEW_FEATURES", 0)
+        monkeypatch.setattr("bayes_fmri.models.spatial.solver.FEW_FEATURES", 0)
     if route == "perturbed":
         strengths = posterior.spectra.strengths
         draws = np.array(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sklearn.utils.validation import check_is_fitted
 
@@ -27,6 +27,7 @@ from bayes_fmri.models.hierarchy.unit_maps import unit_maps
 if TYPE_CHECKING:
     import xarray as xr
 
+    from bayes_fmri.models.spatial.fit import SpatialFit
 
 _CONTROLS = ("fdr", "fwe", "tfce")
 
@@ -42,6 +43,7 @@ class Contrasts:
     spatial: Any
     n_jobs: int | None
     _axes: Callable[..., Axes]
+    _estimate: Callable[..., "xr.DataArray"]
 
     @property
     def formula_(self) -> str:
@@ -159,6 +161,7 @@ class Contrasts:
                 robust=self.prior == "empirical",
                 graph=self.spatial if graph is None and isinstance(self.spatial, Graph) else graph,
                 alternative=alternative,
+                alpha=alpha,
                 term=repr(name),
                 n_permutations=n_permutations,
                 random_state=random_state,
@@ -172,6 +175,18 @@ class Contrasts:
             {key: axes.label(values, ("feature",)) for key, values in maps.items()},
             attrs={"contrast": name, **settings},
         )
+
+    def _population(self, name: str, needs: str = "") -> "xr.DataArray":
+        """``theta``, ``mu``, ``beta`` or an SD of theirs: with ``spatial=``, the adaptive one."""
+        if self.spatial is not None:
+            like = self._estimate(name.removesuffix("_sd"), needs)
+            values = cast("SpatialFit", self.means_fit_).population(name)
+            return like.copy(data=values.reshape(like.shape).copy())
+        estimate, fit = self._estimate(name, needs), self.means_fit_
+        if name.startswith("beta") and fit.statistics.counts.shape[2] > 1:
+            is_known = FixedTerms(fit.statistics, fit.basis).estimable_slopes()
+            return estimate.where(is_known.reshape(estimate.shape))
+        return estimate
 
     def _population_system(self, estimand: Estimand) -> System:
         return estimand.system(self.prior, self._known_noise, self.n_jobs)

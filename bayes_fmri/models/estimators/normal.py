@@ -19,6 +19,7 @@ from bayes_fmri.data.labels import check_row_order, given_columns, index_columns
 from bayes_fmri.data.roles import PLACES, named, role_of
 from bayes_fmri.models.estimators import sampling
 from bayes_fmri.models.estimators.base import HierarchicalModel
+from bayes_fmri.models.estimators.contrasts import Contrasts
 from bayes_fmri.models.estimators.fitting import fitting, unfitted
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.covariates import spanning
@@ -96,6 +97,11 @@ class HierarchicalNormal(HierarchicalModel):
         self.covariates = covariates
         self.spatial = spatial
         self.n_jobs = n_jobs
+
+    @property
+    def theta_sd_(self) -> "xr.DataArray":
+        """The posterior SD of ``theta_``, given the variances."""
+        return self._population("theta_sd")
 
     @property
     def mu_sd_(self) -> "xr.DataArray":
@@ -178,6 +184,7 @@ class HierarchicalNormal(HierarchicalModel):
         if isinstance(fit, MarginalFit) and moments and fit.system.design.sloped:
             mean, sd = fit.at_covariates(new, rows, batch.covariates_for(moments.keys))
         else:
+            fit = fit if self.spatial is None else self.spatial_.adapted
             predictive = fit.predictive(new, self.n_jobs)
             mean = predictive.mean[rows, 0] + self._standard_covariates(batch) @ predictive.slopes
             spread = np.where(predictive.noise > 0, predictive.spread[rows, 0], 0.0)
@@ -238,22 +245,28 @@ class HierarchicalNormal(HierarchicalModel):
         return self._learns_scales and self.spatial is None
 
     @cached_property
+    def _unit_system_(self) -> System | None:
+        """Where the independent units are runs or rows, the system with those as its domains."""
+        if not self._is_population:
+            return None
+        if (statistics := self._unit_statistics(by_row=True)) is self.means_fit_.statistics:
+            return None
+        return Estimand.of_every_slope(statistics).system(
+            self.prior, self._known_noise, self.n_jobs
+        )
+
+    @cached_property
     def _by_unit_(self) -> Self | None:
-        """Where the independent units are runs or rows, this model with those as its domains."""
-        statistics = self._unit_statistics(by_row=True)
-        if not self._is_population or statistics is self.means_fit_.statistics:
+        """This model with that system."""
+        if (system := self._unit_system_) is None:
             return None
         model, coarse = copy(self), self.statistics_
         assert coarse.finer
-        parents = match_domains(
-            coarse.effects, coarse.domains, [d[:-1] for d in statistics.domains]
-        )
-        model.statistics_ = coarse.finer
-        model.domain_units_, model.domain_noise_ = (
-            self.domain_units_[parents],
-            np.ones(len(parents)),
-        )
-        model.means_fit_ = model._fit_means(statistics, self._known_noise)
+        parents = [label[:-1] for label in system.statistics.domains]
+        units = self.domain_units_[match_domains(coarse.effects, coarse.domains, parents)]
+        model.statistics_, model.means_fit_ = coarse.finer, _solved(system, self.n_jobs)
+        model.domain_units_, model.domain_noise_ = units, np.ones(len(units))
+        model._unit_system_ = None
         return model
 
     @property
@@ -262,29 +275,22 @@ class HierarchicalNormal(HierarchicalModel):
 
     def _population(self, name: str, needs: str = "") -> "xr.DataArray":
         check_is_fitted(self)
-        if self.spatial is None:
-            return self._of_units_._estimate(name, needs)
-        estimate = super()._population(name.removesuffix("_sd"), needs)
-        if not name.endswith("_sd"):
-            return estimate
-        rows = np.split(np.eye(1 + len(self.means_fit_.basis.names)), [1])[name == "beta_sd"]
-        sds = [self.spatial_.contrast(row, 0.0, self.n_jobs).sd for row in rows]
-        return estimate.copy(data=np.reshape(sds, estimate.shape))
+        return Contrasts._population(self if "theta" in name else self._of_units_, name, needs)
 
     def _population_system(self, estimand: Estimand) -> System:
-        fitted = cast(MarginalFit, self._of_units_.means_fit_).system
+        fitted = self._unit_system_ or cast(MarginalFit, self.means_fit_).system
         return fitted if estimand.is_served_by(fitted) else super()._population_system(estimand)
 
     def _fit_means(self, statistics: CellStatistics, known_noise: Array | None) -> MeansFit:
-        self.__dict__.pop("_by_unit_", None)
+        for cached in ("_unit_system_", "_by_unit_"):
+            self.__dict__.pop(cached, None)
         if not self._is_population or (statistics.finer and len(statistics.finer.domains) > 1):
             return super()._fit_means(statistics, known_noise)
         self._components(statistics)
         if self.variance == "known" and known_noise is None:
             known_noise = median_variance(statistics).mean(axis=0)
         system = Estimand.of_every_slope(statistics).system(self.prior, known_noise, self.n_jobs)
-        solve = MarginalFit.at_centre if is_settled(system.prior) else MarginalFit.at_mode
-        return solve(system, self.n_jobs)
+        return _solved(system, self.n_jobs)
 
     def _start(self, statistics: CellStatistics, has_features: bool) -> None:
         self.batches_ = []
@@ -357,6 +363,11 @@ class HierarchicalNormal(HierarchicalModel):
                 "sigma must be positive and finite wherever y has a value. Set y to NaN elsewhere."
             )
         return replace(batch, weights=np.where(valid, errors, 1.0) ** -2)
+
+
+def _solved(system: System, n_jobs: int | None) -> MarginalFit:
+    solve = MarginalFit.at_centre if is_settled(system.prior) else MarginalFit.at_mode
+    return solve(system, n_jobs)
 
 
 def _effects_of(formula: Formula, labels: list[str]) -> Effects | None:

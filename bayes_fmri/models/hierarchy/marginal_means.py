@@ -51,6 +51,27 @@ class FixedTerms:
                 found.setdefault(name, []).append(level)
         return found
 
+    def estimable_slopes(self) -> Array:
+        """Which slopes a feature's own examples determine; shape (n_slopes, 1 or n_features).
+
+        Missing values may leave a feature without a level of a factor, or without its reference.
+        """
+        moments, counts, matrix = (
+            self.statistics.covariates,
+            self.statistics.counts,
+            self.basis.matrix,
+        )
+        assert moments is not None
+        means = (matrix.T @ moments.means).reshape(*counts.shape[:2], matrix.shape[1], -1)
+        weights = counts[:, :, None]
+        means -= (weights * means).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-300)
+        scatter = np.einsum("dcaf,dcbf->fab", weights * means, means)
+        scatter += matrix.T @ moments.scatter.sum(axis=0).transpose(2, 0, 1) @ matrix
+        ridge = 1e-10 * counts.sum(axis=(0, 1))[:, None, None] + 1e-150
+        # This is the projection on the directions in which the columns do not vary.
+        unseen = np.linalg.inv(scatter / ridge + np.eye(matrix.shape[1]))
+        return np.asarray(unseen.diagonal(axis1=1, axis2=2).T < 1e-4)
+
     def aliases(self, text: str) -> dict[str, Array]:
         """The intercept, reference levels, products in any order, and the means in ``text``."""
         intercept = self._at(dict.fromkeys(self.columns, 0.0))

@@ -17,7 +17,7 @@ from scipy.special import gammainc, ndtr, softmax
 from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri._runtime.memory import require_memory
-from bayes_fmri.models.spatial.basis import Basis, Spectrum, square_root
+from bayes_fmri.models.spatial.basis import FEW_FEATURES, Basis, Spectrum, square_root
 from bayes_fmri.models.spatial.noise import moderate
 
 _BANDS = 7
@@ -26,14 +26,14 @@ _COARSEST = 1 / 400
 # A neighbourhood is the heat kernel at this time, over the largest eigenvalue: an SD of 0.8 voxels.
 _DIFFUSION = 4.0
 # However coarse a band, a neighbourhood and its rim see about this many of its modes.
-_LEAST_MODES = 3.0
+_LEAST_MODES = 1.5
+# A prior is held to account for a value that lies more than this many of its SDs from zero.
+_SURPRISING = 2.0
 # The priors: multiples of the whole map's ratios, each also tilted to a longer and a shorter range.
 _AMPLITUDES, _TILTS = 3.0 ** np.arange(-2, 7), np.array([0.6, 1.0, 1 / 0.6])
 # Run to the end, EM would leave a handful of priors and intervals that are too sure of them.
 _EM_STEPS = 10
-_SAMPLED_FEATURES, _BLOCK = 4096, 4096
-# Up to this many features are drawn from their joint covariance, and more from whole maps.
-_FEW_FEATURES = 256
+_SAMPLED_FEATURES, _BLOCK = 4096, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,9 +93,7 @@ class AdaptiveMap:
             error_power[band] = np.square(filtered).sum(axis=0)
             patterns[band] = min(patterns[band], _independent_patterns(filtered))
 
-        def heat(eigenvalues: Array) -> Array:
-            return np.asarray(np.exp(-_DIFFUSION * np.maximum(eigenvalues, 0) / bound)[:, None])
-
+        heat = heat_kernel(bound)
         squares = np.vstack([parts**2, error_power, np.square(errors).sum(0), (sd / scale) ** 2])
         # The Laplacian smooths in the data's units, where these would not be alike.
         local = basis.filter(squares / scale, heat) * scale
@@ -107,8 +105,10 @@ class AdaptiveMap:
         for band, own in enumerate(noise):
             noise[band], freedom[band], _ = moderate(own, own, n_errors * max(seen[band], 1))
         freedom = np.minimum(freedom, n_errors * patterns)
-        ratios, weights = _weigh_priors(power / noise, seen, freedom, patterns)
-        gains, noise = ratios / (1 + ratios), noise * shares[:, None]
+        power /= noise
+        ratios, noise = _ratios(power, patterns), noise * shares[:, None]
+        weights = _weigh_priors(ratios, power, seen, freedom, parts, noise)
+        gains = ratios / (1 + ratios)
         through = gains * noise.mean(axis=1)
         freedom = through.sum(axis=1) / (through @ (1 / freedom))
         return cls(basis, windows, scale, estimate, parts, noise, gains, weights, freedom)
@@ -166,7 +166,7 @@ class AdaptiveMap:
         def spectrum(eigenvalues: Array) -> Array:
             return np.asarray(self.windows(eigenvalues) @ power[:, None] / power.max())
 
-        if len(features) <= _FEW_FEATURES:
+        if len(features) <= FEW_FEATURES:
             impulses = np.equal.outer(features, np.arange(size)).astype(np.float32)
             root = square_root(basis.filter(impulses, spectrum)[:, features])
             root /= np.linalg.norm(root, axis=0)
@@ -204,36 +204,54 @@ def _independent_patterns(maps: Array) -> float:
     return float(1 / (correlations.var() + 1e-12))
 
 
-def _weigh_priors(power: Array, seen: Array, freedom: Array, modes: Array) -> tuple[Array, Array]:
-    """The priors' ratios (n_priors, n_bands) and their probabilities (n_priors, n_features).
-
-    ``power`` is each band's local power over the error's, an F ratio with ``seen`` and ``freedom``
-    degrees of freedom. The whole map has ``modes`` independent patterns in each band.
-    """
+def _ratios(power: Array, modes: Array) -> Array:
+    """The priors (n_priors, n_bands), for a map with ``modes`` independent patterns a band."""
     # The whole map's shrinkage, 1 / (1 + ratio), is its posterior mean under a uniform prior.
     shape, rate = modes / 2 + 1, modes / 2 * np.maximum(power.mean(axis=1), 1)
     typical = rate / shape * gammainc(shape, rate) / gammainc(shape + 1, rate) - 1
     typical += modes**-0.5  # About its standard error: too small a ratio is the costly mistake.
     shapes = typical * _TILTS[:, None] ** (np.arange(len(modes)) - (len(modes) - 1) / 2)
-    ratios = np.multiply.outer(_AMPLITUDES, shapes).reshape(-1, len(modes))
+    return np.asarray(np.multiply.outer(_AMPLITUDES, shapes).reshape(-1, len(modes)))
+
+
+def _weigh_priors(
+    ratios: Array, power: Array, seen: Array, freedom: Array, parts: Array, noise: Array
+) -> Array:
+    """The priors' probabilities (n_priors, n_features).
+
+    ``power`` is each band's local power over the error's, an F ratio with ``seen`` and ``freedom``
+    degrees of freedom. At a peak the bands also agree in sign, which their powers do not show. So
+    a prior also loses weight where the feature's own value, at any smoothing, is too large for it.
+    """
     counted, seen = seen + _LEAST_MODES, np.maximum(seen, 1)
     slopes = (seen / freedom / (1 + ratios)).astype(np.float32)[..., None]
     exponents = (counted * (1 + freedom / seen) / 2).astype(np.float32)
     constants, power = np.log1p(ratios) @ counted[:, None] / 2, power.astype(np.float32)
+    totals = (np.tri(len(seen)) * (1 + ratios[:, None])).astype(np.float32)
+    squares, noise = np.square(parts.cumsum(axis=0), dtype=np.float32), noise.astype(np.float32)
+    log_likelihood = np.empty((len(ratios), power.shape[1]))
+    for block in blocks(power.shape[1], _BLOCK):
+        surprise = squares[:, block] / (totals @ noise[:, block] + 1e-20) - _SURPRISING**2
+        whittle = -constants - exponents @ np.log1p(slopes * power[:, block])
+        log_likelihood[:, block] = whittle - np.maximum(surprise, 0).sum(axis=1)
+    start = np.repeat(np.minimum(_AMPLITUDES, 1), len(_TILTS))  # A faint prior is a strong claim.
+    return mixing_weights(log_likelihood, start)
 
-    def log_likelihood(features: Array | slice) -> Array:
-        return np.asarray(-constants - exponents @ np.log1p(slopes * power[:, features]))
 
-    likelihood = softmax(log_likelihood(evenly(np.arange(power.shape[1]), _SAMPLED_FEATURES)), 0)
-    common = np.repeat(np.minimum(_AMPLITUDES, 1), len(_TILTS))  # A faint prior is a strong claim.
+def mixing_weights(log_likelihood: Array, common: Array) -> Array:
+    """Each prior's probability at each feature. EM learns how ``common`` each is, from a start."""
+    sampled = evenly(np.arange(log_likelihood.shape[1]), _SAMPLED_FEATURES)
+    likelihood = softmax(log_likelihood[:, sampled], axis=0)
     for _ in range(_EM_STEPS):
         # No prior is ruled out: one feature in the map may always need it.
         common = common * (likelihood / (common @ likelihood)).mean(axis=1)
-        common += 1 / (len(ratios) * power.shape[1])
-    weights = np.empty((len(ratios), power.shape[1]))
-    for block in blocks(power.shape[1], _BLOCK):
-        weights[:, block] = softmax(log_likelihood(block) + np.log(common)[:, None], axis=0)
-    return ratios, weights
+        common += 1 / log_likelihood.size
+    return np.asarray(softmax(log_likelihood + np.log(common)[:, None], axis=0))
+
+
+def heat_kernel(bound: float) -> Spectrum:
+    """The filter that averages over a feature's neighbourhood."""
+    return lambda eigenvalues: np.exp(-_DIFFUSION * np.maximum(eigenvalues, 0) / bound)[:, None]
 
 
 def _band_windows(basis: Basis, bound: float) -> Spectrum:

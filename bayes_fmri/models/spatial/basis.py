@@ -27,6 +27,8 @@ from bayes_fmri.models.spatial import chebyshev
 LEVEL = -1.0
 # Graphs up to this size are diagonalised, which is exact. Beyond it, that is also slow.
 DENSE_LIMIT = 400
+# Up to this many features are drawn from their joint covariance, and more from whole maps.
+FEW_FEATURES = 256
 _TOLERANCE = 1e-8
 _MONTE_CARLO_TOLERANCE = 1e-3
 _COLOURS = 256

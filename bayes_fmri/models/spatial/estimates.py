@@ -39,11 +39,12 @@ def estimate_contrast(
     comparison = Estimand(_by_unit(fitted.statistics), fitted.basis, weights[None]).narrowed()
     system = comparison.system("empirical", fitted.known_noise, n_jobs)
     row = comparison.on_coefficients(system, new_sites)
-    mean, sd, above, _ = (it[live] for it in integrate_contrast(system, row, 0.0, n_jobs))
+    usual = np.median(system.prior.centre[live]) * weights[: fitted.design.n_conditions].sum()
+    mean, sd, above, _ = (it[live] for it in integrate_contrast(system, row, usual, n_jobs))
     # The SD of a Student t exceeds its scale, which shows in the probabilities near the centre.
     central = (abs(above - 0.5) < 0.2) & (abs(above - 0.5) > 0.02) & np.isfinite(sd)
     if central.any():
-        sd = sd * np.median(abs(mean[central] / ndtri(above[central]) / sd[central]))
+        sd = sd * np.median(abs((mean - usual)[central] / ndtri(above[central]) / sd[central]))
     return Estimates(mean, sd, unit_errors(system, row[0, -system.design.n_fixed :], live))
 
 

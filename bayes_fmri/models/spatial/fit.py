@@ -17,12 +17,7 @@ from bayes_fmri.models.hierarchy.contrasts import contrast_rows
 from bayes_fmri.models.hierarchy.left_out import Folds
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
-from bayes_fmri.models.hierarchy.protocols import (
-    Axes,
-    ContrastMoments,
-    Dims,
-    Predictive,
-)
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
 from bayes_fmri.models.hierarchy.scoring import Scenarios
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
@@ -35,6 +30,7 @@ from bayes_fmri.models.spatial.cells import (
     observations,
     residual_variance,
 )
+from bayes_fmri.models.spatial.deviations import AdaptedEffects
 from bayes_fmri.models.spatial.estimates import estimate_contrast
 from bayes_fmri.models.spatial.noise import moderate
 from bayes_fmri.models.spatial.residuals import NoiseBands
@@ -69,10 +65,9 @@ class SpatialFit(SystemFit):
     live : ndarray
         The features that vary. The others keep their constant value and touch no neighbour.
     fields : FieldPosterior
-        The posterior of the live features under stationary priors, which gives the domains' maps,
-        predictions and ``sample``.
+        The posterior of the live features under stationary priors, which decoders and PyMC use.
     adapts : bool
-        Whether ``mu_`` and ``beta_`` come from `AdaptiveMap`, or were saved with ``fields`` alone.
+        Whether the estimates come from the adaptive priors, or were saved with ``fields`` alone.
     """
 
     structure: Graph | Parcels
@@ -177,24 +172,61 @@ class SpatialFit(SystemFit):
         return self.expand(maps, sums[:, :1])
 
     def population(self, name: str) -> Array:
-        """``mu`` or ``beta`` under the adaptive prior.
+        """``mu``, ``beta`` or ``theta``, or with ``_sd`` its SD, under the adaptive priors."""
+        if not self.adapts:
+            return self.estimate(name)
+        if name == "theta_sd":
+            return np.asarray(self.estimate(name) * self.theta_widening)
+        if name == "theta":
+            return self.adapted.estimate(name)
+        means, variances = self._population_maps
+        sums = self.sums(name.removesuffix("_sd"))[:, : len(means)]
+        if name.endswith("_sd"):
+            return self.expand(np.sqrt(sums**2 @ variances))
+        return self.expand(sums @ means, sums[:, :1])
+
+    @cached_property
+    def adapted(self) -> "SpatialFit":
+        """This fit, with the means of all its effects from the adaptive priors."""
+        if not self.adapts:
+            return self
+        return replace(self, fields=replace(self.fields, effects=self._adapted_effects.mean))
+
+    @cached_property
+    @one_blas_thread()
+    def theta_widening(self) -> Array:
+        """The SD of ``theta`` under the adaptive priors, over that under the stationary ones."""
+        sums, fields = self.cell_sums, self.fields
+        stationary = np.outer(np.vecdot(sums @ fields.mean_covariance, sums), fields.scale**2)
+        return self.expand(np.sqrt(self._adapted_effects.variance(sums) / stationary))
+
+    @cached_property
+    @one_blas_thread()
+    def _adapted_effects(self) -> AdaptedEffects:
+        is_repeated = bool(self.statistics.n_weighted or self.statistics.squares.any())
+        return AdaptedEffects.fit(self.fields, *self._population_maps, is_repeated)
+
+    @cached_property
+    def _population_maps(self) -> tuple[Array, Array]:
+        """The means and the variances of the population's effects.
 
         The mean over the classes and each class's departure from it have priors of their own, so
         that a baseline does not hide how smooth or sparse the differences are.
         """
-        if not self.adapts:
-            return self.estimate(name)
-        if name not in self._populations:
-            n_classes = self.system.design.n_conditions
-            classes, slopes = np.split(np.eye(n_classes + len(self.basis.names)), [n_classes])
-            shared = classes.mean(axis=0)
-            rows = slopes if name == "beta" else np.vstack([shared, classes - shared])
-            maps = np.zeros((len(rows), len(self.live)))
-            for row in np.flatnonzero(rows.any(axis=1)):
-                maps[row] = self.adaptive(rows[row]).mean
-            maps = maps if name == "beta" else maps[0] + maps[1:]
-            self._populations[name] = self.expand(maps, self.sums(name)[:, :1])
-        return self._populations[name]
+        n_classes = self.system.design.n_conditions
+        weights = np.diag(np.append(np.ones(n_classes), 1 / self.basis.scale))
+        classes, slopes = np.split(weights, [n_classes])
+        rows = [*classes, *slopes]
+        if n_classes > 1:
+            rows = [classes.mean(axis=0), *(classes - classes.mean(axis=0)), *slopes]
+        means, variances = np.empty((2, len(rows), len(self.live)))
+        for number, row in enumerate(rows):
+            # Zero means nothing to a baseline, which is shrunk towards its mean.
+            is_baseline = n_classes > 1 and not number
+            centre = self.statistics.pooled.mean[self.live].mean() if is_baseline else 0
+            own = self.adaptive(row, centre=centre)
+            means[number], variances[number] = centre + own.mean, own.summarize(0.0)[0] ** 2
+        return means, variances
 
     def to_image(self, values: Any) -> Any:
         """A NIfTI image of ``values``, of shape (n_features,) or (n_maps, n_features)."""
@@ -397,13 +429,9 @@ class SpatialFit(SystemFit):
         formula = self.statistics.formula
         return bool(formula and any(term.slopes for term in formula.random))
 
-    @cached_property
-    def _populations(self) -> dict[str, Array]:
-        return {}
-
     @one_blas_thread()
-    def adaptive(self, weights: Array, new_sites: bool = False) -> AdaptiveMap:
-        """The posterior of ``weights`` times the class means and slopes, at the live features."""
+    def adaptive(self, weights: Array, new_sites: bool = False, centre: float = 0) -> AdaptiveMap:
+        """At the live features: ``weights`` times the class means and slopes, less ``centre``."""
         fields = self.fields
         estimate, sd, errors = estimate_contrast(
             self.system, weights, self.live, new_sites, fields.n_jobs
@@ -419,7 +447,9 @@ class SpatialFit(SystemFit):
         # In these units, a region where people differ much leans on its neighbours, not they on it.
         scale = np.sqrt(moderate(sd**2, sd**2, 2 * independent_maps(errors / sd))[0])
         basis = make_basis(fields.structure, scale, fields.n_jobs)
-        return AdaptiveMap.fit(basis, fields.spectra.noise.bound, scale, estimate, sd, errors)
+        return AdaptiveMap.fit(
+            basis, fields.spectra.noise.bound, scale, estimate - centre, sd, errors
+        )
 
     def _simulated_errors(self, weights: Array) -> Array:
         """Errors of a contrast as the stationary model draws them, with vague population maps."""

@@ -14,6 +14,7 @@ from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.parcels import Parcels
 from bayes_fmri.models.spatial import learning
 from bayes_fmri.models.spatial.basis import (
+    FEW_FEATURES,
     Basis,
     make_basis,
     smallest_kappa,
@@ -27,8 +28,6 @@ from bayes_fmri.models.spatial.strata import Strata, rotate
 
 # Work is cut into pieces of about this many numbers.
 _CHUNK = 2**23
-# Up to this many features, draws come from their joint covariance, not from whole maps.
-_FEW_FEATURES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +171,7 @@ class FieldPosterior:
         draws = np.empty(shape)
         if not len(features):
             return draws
-        if len(features) <= _FEW_FEATURES:
+        if len(features) <= FEW_FEATURES:
             points, vectors = self.basis.restrict(features)
             roots = square_root(self.covariance(weights, points)).astype(np.float32)
             vectors = vectors.reshape(-1, len(features)).astype(np.float32)
