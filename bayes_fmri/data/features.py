@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import check_array, validate_data
+from sklearn.utils.validation import validate_data
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.scans import Scans
@@ -36,9 +36,9 @@ def check_features(estimator: Any, X: Any, *, reset: bool) -> Array:
         known = getattr(estimator, "feature_names_in_", None)
         if reset or known is None or not np.array_equal(known, X.columns):
             validate_data(estimator, X, reset=reset, skip_check_array=True)
-        return np.asarray(
-            check_array(X.to_numpy(), dtype=_FLOATS, ensure_all_finite=False, estimator=estimator)
-        )
+        values: Array = X.to_numpy()
+        if values.size and values.dtype in _FLOATS:
+            return values
     is_ready = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in _FLOATS
     if is_ready and not hasattr(estimator, "feature_names_in_"):
         if reset:  # scikit-learn's checks take longer than a small prediction.

@@ -101,15 +101,15 @@ def check_row_order(X: Any, other: Any, what: str) -> None:
 
 def encode(values: Array, what: str) -> tuple[Array, Array]:
     """Return the sorted distinct values and each entry's position among them."""
-    missing = pd.isna(values)
-    if missing.any():
+    is_text = values.dtype == object  # Sorting objects is slow, so only the distinct ones are.
+    codes, distinct = pd.factorize(values) if is_text else (values, values)
+    if (missing := codes < 0 if is_text else pd.isna(values)).any():
         raise ValueError(
             f"{missing.sum()} of the {what} are missing (NaN or None), the first in row "
             f"{missing.argmax()}. Drop those rows or fill in their labels."
         )
-    if values.dtype != object:
+    if not is_text:
         return np.unique(values, return_inverse=True)
-    codes, distinct = pd.factorize(values)
     try:
         order = np.argsort(distinct)
     except TypeError:

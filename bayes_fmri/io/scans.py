@@ -37,6 +37,8 @@ from bayes_fmri.io.space import FILL, Space, build_space
 from bayes_fmri.io.tables import are_codes, find_column
 from bayes_fmri.io.timing import Clock, listed_times, repetition_time
 
+_CLEANING = {"confound_columns", "global_signal", "high_pass", "detrend", "standardize"}
+
 
 @dataclass(frozen=True)
 class ScanFile:
@@ -225,28 +227,16 @@ def plan_scans(
     confounds: Any = "auto",
     displacement: Any = None,
     max_fd: float | None = None,
-    confound_columns: Any = None,
-    global_signal: bool = False,
-    high_pass: float | None = None,
-    detrend: bool = False,
-    standardize: bool = False,
-    **unknown: Any,
+    **cleaning: Any,
 ) -> tuple[list[ScanFile], pd.DataFrame, Summary]:
     """The files that `read_scans` reads, a row of metadata for each, and what was found."""
-    if unknown:
+    if unknown := cleaning.keys() - _CLEANING:
         raise TypeError(f"read_scans has no option {min(unknown)!r}.")
     if orientation is not None:
         check_choice("orientation", orientation, ORIENTATIONS)
     if displacement is not None and max_fd is None:
         raise ValueError("displacement needs max_fd, the millimetres above which to censor.")
-    settings = Preprocessing(
-        detrend=detrend,
-        standardize=standardize,
-        high_pass=high_pass,
-        confound_columns=confound_columns,
-        global_signal=global_signal,
-        max_fd=max_fd,
-    )
+    settings = Preprocessing(max_fd=max_fd, **{"detrend": False, "standardize": False} | cleaning)
     kinds = [bids.BOLD] if atlas is not None else [*zip(bids.TIME_SERIES), bids.BOLD]
     layout = Layout()
     sources = layout.expand(paths, kinds, select)

@@ -39,6 +39,8 @@ def run(
     options |= {"fdr": alpha, "alpha": alpha, "n_permutations": permutations}
     names: list[Any] = contrast or _usual_contrasts(model)
     found = [model.contrast(name, random_state=seed, **options) for name in names]
+    if all(one["q_value"].isnull().all() for one in found):
+        raise ValueError(f"{len(maps.X)} map(s) are too few to test {model.formula_} anywhere.")
     results.write_contrasts(found, canvas)
     model.save(results.folder / "model.nc")
     results.write_report(maps, model, *found, mask=canvas)

@@ -48,6 +48,11 @@ def effects(tmp_path_factory):
     return folder
 
 
+def test_a_single_map_is_no_group(effects, tmp_path):
+    one = effects / "sub-00_stat-effect_statmap.nii.gz"
+    assert "too few" in run("maps", one, "--variances", "none", "-o", tmp_path, code=1)
+
+
 def test_p_values_are_one_outside_the_mask(effects, tmp_path):
     save(inside := np.indices(SHAPE)[0] < 5, mask := tmp_path / "mask.nii")
     run("maps", effects, "--mask", mask, "--keep-zeros", "-o", tmp_path / "out")
