@@ -38,7 +38,7 @@ def rate(draw):
 
 
 def samplers(n_features):
-    """Both sides' times include what PyMC compiles."""
+    """Both sides' times include what PyMC compiles. Explicit models have the textbook's priors."""
     X, _, subject = make_study(12, 10, n_features)
     model = HierarchicalNormal().fit(X, subject)
     model.sample(draws=10)
@@ -52,7 +52,7 @@ def samplers(n_features):
         "textbook, nutpie": rate(textbook),
         "exact": rate(ours),
         "gibbs": rate(partial(ours, X, subject, sampler="gibbs", priors=PRIORS)),
-        "explicit, nutpie": rate(partial(ours, X, subject, sampler="nutpie", marginalize=False)),
+        "explicit, nutpie": rate(partial(ours, X, subject, sampler="nutpie", priors=PRIORS)),
         "marginal, nutpie": rate(partial(ours, sampler="nutpie")),
     }
     for name, own in rates.items():

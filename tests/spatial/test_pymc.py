@@ -151,3 +151,24 @@ def test_nuts_agrees_with_the_fast_path_on_280_voxels():
     assert table.loc[["mu", "theta"], "sd_ratio"].between(0.9, 1.05).all()
     assert (table.loc[list(SAMPLED), "coverage"] == 1).all()
     assert posterior.log_likelihood["observed"].shape == (2, 400, 15)
+
+
+def test_missing_values_add_nothing_to_a_trials_likelihood():
+    brain, features = Brain.ball(4), [0, 3, 4, 9]
+    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 5)
+    X[subject == 1, 3] = X[0, 9] = np.nan
+    options = {"features": features, "draws": 1, "chains": 1, "random_state": 0}
+    result = model.fit(X, subject).sample(X, subject, **options)
+    draw = get_group(result, "posterior").isel(chain=0, draw=0)
+    scores = get_group(result, "log_likelihood")["observed"].values[0, 0]
+    explicit = model.to_pymc(X, subject, features=features)
+    fields = model.spatial_.fields
+    covariance = naive.covariances(fields)[1] * np.outer(fields.scale, fields.scale)
+    gaps = X[:, features] - draw["theta"].values[subject]
+    dense = [
+        multivariate_normal.logpdf(gap[at], cov=covariance[np.ix_(*[np.array(features)[at]] * 2)])
+        for gap, at in zip(gaps, ~np.isnan(gaps), strict=True)
+    ]
+    # Each trial has the others' noise SDs, which are nearly the fitted ones.
+    np.testing.assert_allclose(scores, dense, atol=0.5)
+    np.testing.assert_allclose(log_densities(explicit, draw)["observed"], scores, atol=0.2)

@@ -27,7 +27,7 @@ class Deletion(NamedTuple):
         design, n_rows = system.design, len(rows.values)
         levels = design.levels[rows.domains * design.n_conditions + rows.conditions]
         random = [np.eye(size)[own] for size, own in zip(design.sizes, levels.T, strict=True)]
-        weight = 1 / np.nanmean(rows.noise_factors, axis=1)[:, None]
+        weight = 1 / rows.noise_factors.mean(axis=1, keepdims=True, where=~np.isnan(rows.values))
         fixed = np.eye(design.n_conditions)[rows.conditions], rows.covariates
         columns = weight * np.hstack([*random, *fixed])
         sizes = [*design.sizes, design.n_fixed]

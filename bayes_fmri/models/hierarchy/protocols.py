@@ -85,8 +85,8 @@ class Rows(NamedTuple):
 
     @property
     def noise_factors(self) -> Array:
-        """``noise_factor`` for every value."""
-        return np.broadcast_to(self.noise_factor, self.values.shape)
+        """``noise_factor`` for every value, and one for a missing value."""
+        return np.where(np.isnan(self.values), 1.0, self.noise_factor)
 
     def take(self, at: Array) -> "Rows":
         """Some of the examples."""

@@ -12,6 +12,7 @@ from pymc.logprob.transforms import Transform
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.inference.choices import ModelChoices
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, Rows
+from bayes_fmri.models.hierarchy.whitening import Whitening
 
 _POSITIVE = ("sigma", "tau", "nu")
 
@@ -142,13 +143,14 @@ class ModelParts:
         sd: Any,
         root: Array,
         nu: list[Any],
-        measure: Callable[[Any, Any], tuple[Any, Any, Any]],
+        whitening: Whitening,
         features: str = "feature",
     ) -> None:
         """Add the likelihood of ``mean + sd * (white @ root.T)``, multivariate normal or t.
 
-        ``measure(gaps, sd)`` gives each trial's squared distance, log determinant and dimension.
+        ``whitening`` stands for ``root`` in the density. Missing values add nothing.
         """
+        present = whitening.stretch > 0
 
         def family(mean: Any, sd: Any, *nu: Any) -> Any:
             noise = pm.Normal.dist(shape=values.shape) @ root.T
@@ -157,14 +159,16 @@ class ModelParts:
             return mean + sd * noise
 
         def logp(value: Any, mean: Any, sd: Any, *further: Any) -> Any:
-            squares, log_det, size = measure(value - mean, sd)
+            squares, size = whitening.distances((value - mean) / sd), present.sum(axis=1)
+            log_det = whitening.log_det + 2 * (present * pt.log(sd)).sum(axis=-1)
             if not further:
                 return -(squares + log_det + size * np.log(2 * np.pi)) / 2
             nu, total = further[0], further[0] + size
             constant = pt.gammaln(total / 2) - pt.gammaln(nu / 2) - size * pt.log(nu * np.pi) / 2
             return constant - (log_det + total * pt.log1p(squares / nu)) / 2
 
-        self._observe_trials(rows, values.astype(float), family, logp, [mean, sd, *nu], features)
+        filled = np.nan_to_num(values.astype(float))
+        self._observe_trials(rows, filled, family, logp, [mean, sd, *nu], features)
 
     def _observe_trials(
         self,

@@ -12,7 +12,7 @@ a person, takes the correlation that the others give, or ``az.loo`` would reward
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
@@ -26,28 +26,10 @@ from bayes_fmri.models.hierarchy.elimination import assemble
 from bayes_fmri.models.hierarchy.posterior import DrawMeans
 from bayes_fmri.models.hierarchy.protocols import GridDraws, MeanHook, Rows
 from bayes_fmri.models.hierarchy.unit_density import UnitDensity, draw_blocks
+from bayes_fmri.models.hierarchy.whitening import Whitening
 
 # With more features than examples, the unshrunk correlation is singular.
 _MOST_KEPT = 0.999
-
-
-class Whitening(NamedTuple):
-    """Each example's correlation matrix: a shared one less that example's part, rescaled."""
-
-    stretch: Array  # (n_examples, n_features) restores the unit diagonal; zero if missing
-    whiteners: Array  # (n_patterns, n_features, n_features) one for each pattern of gaps
-    places: Array  # (n_examples,) each one's pattern
-    own: Array  # (n_examples, n_features) the inverse gains its outer product, once whitened
-    log_det: Array  # (n_examples,)
-
-    def distances(self, residuals: Any) -> Any:
-        """Squared distances of standardised residuals (..., example, feature): array or tensor."""
-        residuals = residuals * self.stretch
-        if len(self.whiteners) == 1:
-            white = residuals @ self.whiteners[0].T
-        else:
-            white = (residuals[..., None, :] @ self.whiteners[self.places].mT)[..., 0, :]
-        return (white**2).sum(axis=-1) + (white * self.own).sum(axis=-1) ** 2
 
 
 @dataclass(frozen=True)
@@ -82,17 +64,7 @@ class CorrelatedPosterior(EffectsPosterior):
         """For each example, the others' correlation."""
         shrunk, own = self._scatter(Deletion.of(self.system, rows))
         present = ~np.isnan(rows.values) & self.system.prior.varying
-        own *= present
-        patterns, places = np.unique(present, axis=0, return_inverse=True)
-        pairs = patterns[:, :, None] & patterns[:, None]
-        roots = np.linalg.cholesky(np.where(pairs, shrunk, np.eye(len(shrunk))))
-        whiteners, stretch = np.linalg.inv(roots), np.sqrt(1 - own**2)
-        for place, whitener in enumerate(whiteners):
-            own[places == place] = own[places == place] @ whitener.T
-        left = 1 - (own**2).sum(axis=1)  # Sherman and Morrison's formula.
-        log_det = 2 * np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(axis=1)[places]
-        log_det += np.log(left) - 2 * np.log(stretch).sum(axis=1)
-        return Whitening(stretch * present, whiteners, places, own / left[:, None] ** 0.5, log_det)
+        return Whitening.of(shrunk, present * np.sqrt(1 - own**2), own)
 
     def correlations_without(self, units: Units, rows: Rows) -> Iterator[Array]:
         """For each unit, the others' correlation."""

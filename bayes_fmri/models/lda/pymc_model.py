@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 
 from bayes_fmri.inference.choices import ModelChoices
 from bayes_fmri.models.hierarchy.explicit import add_means, trial_moments
@@ -33,13 +32,6 @@ def explicit_model(
         add_means(parts, system, posterior.effects, correlated)
         nu = parts.elliptical()
         if rows is not None:
-            whitening = posterior.whitening(rows)
-            present = whitening.stretch > 0
-
-            def measure(gaps: Any, sd: Any) -> tuple[Any, Any, Any]:
-                log_det = whitening.log_det + 2 * (present * pt.log(sd)).sum(axis=-1)
-                return whitening.distances(gaps / sd), log_det, present.sum(axis=1)
-
             mean, sd = trial_moments(parts, system, rows, hook)
-            parts.observe_jointly(rows, np.nan_to_num(rows.values), mean, sd, root, nu, measure)
+            parts.observe_jointly(rows, rows.values, mean, sd, root, nu, posterior.whitening(rows))
     return parts.finish()

@@ -17,6 +17,7 @@ from bayes_fmri.models.hierarchy.deletion import Deletion
 from bayes_fmri.models.hierarchy.effects import Route, Units
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, GridDraws, MeanHook, Rows
 from bayes_fmri.models.hierarchy.unit_density import UnitDensity, draw_blocks
+from bayes_fmri.models.hierarchy.whitening import Whitening
 from bayes_fmri.models.spatial.basis import DENSE_LIMIT
 from bayes_fmri.models.spatial.spectra import SAMPLED
 
@@ -97,16 +98,12 @@ class SpatialPosterior:
                 return parts.finish()
             mean = rows.units * self._trial_sums(rows) @ effects
             mean = mean if mean_hook is None else mean_hook(mean)
-            sd = np.broadcast_to(rows.units * rows.noise_factor, rows.values.shape)[:, live]
-            root, left_out = self._noise_root, sd * self._left_out_scale(rows)
-            log_det = 2 * np.log(left_out * root.diagonal()).sum(axis=1)
-
-            def measure(gaps: Any, _: Any) -> tuple[Any, Any, Any]:
-                white = (gaps / left_out) @ np.linalg.inv(root).T
-                return (white**2).sum(axis=-1), log_det, len(live)
-
-            values = self._complete(rows)
-            parts.observe_jointly(rows, values, mean, sd, root, nu, measure, self._live_dim)
+            values, sd = (
+                rows.values[:, live],
+                (rows.units * rows.noise_factors)[:, live],
+            )
+            noise = self._noise_root, nu, self._whitening(rows)
+            parts.observe_jointly(rows, values, mean, sd, *noise, self._live_dim)
         return parts.finish()
 
     def exact_draws(self, n_draws: int, rng: np.random.Generator) -> dict[str, Array]:
@@ -135,17 +132,31 @@ class SpatialPosterior:
 
     def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
         """Of shape (n_draws, n_examples), with the noise's correlation between the features."""
-        root, live = self._noise_root, self._is_live
-        whitener, left_out = np.linalg.inv(root).T, self._left_out_scale(rows)
-        theta, slopes = (np.tensordot(maps[..., live], whitener, 1) for maps in draws[::2])
-        white = GridDraws(theta, np.ones(draws.sigma[..., live].shape), slopes)
-        factor = rows.noise_factors[:, live]
+        whitening, live = self._whitening(rows), self._is_live
+        factor, present = (
+            rows.noise_factors[:, live],
+            whitening.stretch > 0,
+        )
         # Rescaling only the gap from the fitted mean lets the draws be whitened once for all rows.
         fitted = rows.units * self._trial_sums(rows) @ self.fit.fields.effects[:, self._picked]
-        values = fitted + (self._complete(rows) - fitted) / left_out
-        rows = rows._replace(values=values @ whitener, noise_factor=factor)
-        density = IndependentChecks().pointwise_log_likelihood(white, rows, n_jobs)
-        return np.asarray(density - np.log(left_out * root.diagonal()).sum(axis=1))
+        values = fitted + np.nan_to_num(rows.values[:, live] - fitted) * whitening.stretch
+        scores = np.empty((len(draws.theta), len(values)))
+        for place, whitener in enumerate(whitening.whiteners):
+            at = whitening.places == place
+            whitener = whitener.T[:, present[at][0]]  # Its rows for missing features are zero.
+            used, domains = np.unique(rows.domains[at], return_inverse=True)
+            theta, slopes = (
+                np.tensordot(maps[..., live], whitener, 1)
+                for maps in (draws.theta[:, used], draws.slopes)
+            )
+            white = GridDraws(theta, np.ones((len(theta), 1, 1, theta.shape[-1])), slopes)
+            own = rows.take(at)._replace(
+                values=values[at] @ whitener,
+                domains=domains,
+                noise_factor=factor[at][:, present[at][0]],
+            )
+            scores[:, at] = IndependentChecks().pointwise_log_likelihood(white, own, n_jobs)
+        return np.asarray(scores - whitening.log_det / 2)
 
     def log_likelihood_by(
         self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
@@ -160,7 +171,7 @@ class SpatialPosterior:
         maps, nu = np.hstack(shared), draws.get("nu")
         sigma = np.linalg.norm(self._noise_root, axis=1)
         correlation = self._noise_root @ self._noise_root.T / np.outer(sigma, sigma)
-        seen = rows._replace(values=self._complete(rows), noise_factor=rows.noise_factors[:, live])
+        seen = rows._replace(values=rows.values[:, live], noise_factor=rows.noise_factors[:, live])
         scores = np.empty((len(maps), len(units.labels)))
         for unit, shift in enumerate(self._left_out_scale(rows, units.codes)):
             at = units.codes == unit
@@ -219,6 +230,10 @@ class SpatialPosterior:
         fields = self.fit.fields
         return np.asarray(fields.scale[self._picked, None] * fields.noise_root(self._picked))
 
+    def _whitening(self, rows: Rows) -> Whitening:
+        stretch = ~np.isnan(rows.values[:, self._is_live]) / self._left_out_scale(rows)
+        return Whitening.of(self._noise_root @ self._noise_root.T, stretch)
+
     def _left_out_scale(self, rows: Rows, units: Array | None = None) -> Array:
         """Each live feature's noise SD without each example or unit, over the fitted one.
 
@@ -248,13 +263,6 @@ class SpatialPosterior:
     @property
     def _live_dim(self) -> str:
         return "feature" if self._is_live.all() else "varying_feature"
-
-    def _complete(self, rows: Rows) -> Array:
-        """The examples' values at the live features."""
-        values = rows.values[:, self._is_live].astype(float)
-        if np.isnan(values).any():
-            raise ValueError("The likelihood of a spatial model takes no missing values.")
-        return values
 
     @property
     def _map_names(self) -> list[str]:
