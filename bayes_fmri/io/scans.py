@@ -236,7 +236,7 @@ def plan_scans(
         check_choice("orientation", orientation, ORIENTATIONS)
     if displacement is not None and max_fd is None:
         raise ValueError("displacement needs max_fd, the millimetres above which to censor.")
-    settings = Preprocessing(max_fd=max_fd, **{"detrend": False, "standardize": False} | cleaning)
+    settings = replace(Preprocessing(detrend=False, standardize=False, max_fd=max_fd), **cleaning)
     kinds = [bids.BOLD] if atlas is not None else [*zip(bids.TIME_SERIES), bids.BOLD]
     layout = Layout()
     sources = layout.expand(paths, kinds, select)

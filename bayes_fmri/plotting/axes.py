@@ -19,9 +19,13 @@ def new_axes(width: float, height: float) -> Axes:
 
 
 def shorten(label: Any, most: int = 60) -> str:
-    """A label on one line that a figure has room for."""
+    """A label on one line that a figure has room for. Similar ones often differ at the end."""
     text = " ".join(str(label).encode(errors="replace").decode().split())
-    return text if len(text) <= most else text[: most - 3] + "..."
+    return (
+        text
+        if len(text) <= most
+        else f"{text[: most // 2 - 1]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 2) :]}"
+    )
 
 
 def name_ticks(axis: Axis, names: Iterable[Any], places: Any = None, length: int = 32) -> None:

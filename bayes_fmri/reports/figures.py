@@ -20,8 +20,8 @@ def matrix(table: pd.DataFrame, caption: str, highest: float | None = 1) -> Pict
     axes = _axes(table.columns.name, table.index.name, (side + 0.6, side))
     image = axes.imshow(table, vmin=0, vmax=highest, cmap="Blues", aspect="auto")
     axes.figure.colorbar(image, shrink=0.7)
-    name_ticks(axes.xaxis, table.columns, length=24)
-    name_ticks(axes.yaxis, table.index, length=24)
+    name_ticks(axes.xaxis, table.columns)
+    name_ticks(axes.yaxis, table.index)
     return _picture(axes, caption)
 
 

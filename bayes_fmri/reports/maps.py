@@ -177,7 +177,7 @@ def _peaks(heights: Any, maps: xr.Dataset, clusters: pd.DataFrame | None) -> Lis
     hidden = ["t", "f", "n_significant", "n_testable", "prevalence_low", "prevalence_high"]
     if clusters is not None:
         table = clusters.assign(feature=heights["feature"].values[clusters["feature"]])
-        table = table.drop(columns=hidden + ["feature"] * ("x" in table), errors="ignore")
+        table = table.drop(columns=hidden + ["feature"] * ("volume" in table), errors="ignore")
         table = table.rename(columns={"statistic": heights.name, "volume": "mm³"})
         caption = "Clusters of discoveries, the largest first, with up to three peaks each."
     else:
