@@ -24,6 +24,13 @@ VARIATION = {
     "unequal noise": {"n_features": 1000, "loudness": 0.25},
     "log-normal gains": {"n_features": 1000, "gain": 0.4, "common": 0.5},
 }
+RATED = [
+    {},
+    {"n_features": 10},
+    {"n_features": 400, "smoothness": 10},
+    {"n_features": 200, "sources": (0.2,)},
+    {"gain": 0.4, "common": 0.5},
+]
 DECODING = {
     "one population": {"sizes": (30,), "pattern": 0.15},
     "3 clusters of patterns": {"sizes": (12, 10, 8), "pattern": 0.2, "n_features": 200},
@@ -49,6 +56,47 @@ def recovery(n_seeds=5):
                 right += np.array_equal(model.labels_, data.labels)
             row[f"{len(sizes)} planted"] = right
         yield row
+
+
+def chinese_restaurant(n_subjects, rng):
+    """Sizes of two or more clusters, from the default prior."""
+    labels = [0]
+    for _ in range(n_subjects - 1):
+        labels.append(rng.choice([*labels, max(labels) + 1]))
+    return np.bincount(labels) if any(labels) else chinese_restaurant(n_subjects, rng)
+
+
+def rated_pairs(n_subjects, settings, patterns, first_seed=FIRST_SEED):
+    """A row for each pair in a data set of each strength of cluster; zero is one population."""
+    tables, pairs = [], np.triu_indices(n_subjects, 1)
+    for seed, pattern in enumerate(patterns, first_seed):
+        sizes = chinese_restaurant(n_subjects, np.random.default_rng(seed))
+        data = plant(sizes if pattern else (n_subjects,), **settings, pattern=pattern, seed=seed)
+        model = DomainMixture().fit(data.X, data.y, domains=data.subject)
+        columns = {
+            "rating": model.coclustering_.values[pairs],
+            "together": np.equal.outer(data.labels, data.labels)[pairs],
+            "split": model.n_clusters_ > 1,
+        }
+        tables.append(pd.DataFrame(columns).assign(planted=pattern > 0))
+    return pd.concat(tables)
+
+
+def reliability():
+    patterns = [*np.geomspace(0.1, 0.6, 24), *np.zeros(12)]
+    for n_subjects in (3, 6, 20):
+        pairs = pd.concat(
+            rated_pairs(n_subjects, settings, patterns, FIRST_SEED * (1 + index))
+            for index, settings in enumerate(RATED)
+        )
+        null, planted = (group for _, group in pairs.groupby("planted"))
+        bins = planted.groupby(pd.cut(planted["rating"], [-1, 0.1, 0.5, 0.9, 1]), observed=False)
+        yield {
+            "subjects": n_subjects,
+            **{f"rated to {edge.right}": share for edge, share in bins["together"].mean().items()},
+            "one population: split": null["split"].mean(),
+            "one population: rating": null["rating"].mean(),
+        }
 
 
 def scores(chances, truth):
@@ -118,6 +166,7 @@ def figure():
 
 PARTS = {
     "recovery": ("Partitions recovered exactly, of 5", recovery),
+    "pairs": ("Share of pairs that are in one cluster", reliability),
     "planted": ("Planted data: DomainMixture / HierarchicalGNB", planted_decoding),
     "real": ("Real data: DomainMixture / HierarchicalGNB", real_decoding),
     "figure": ("All of pain_trials, high and low", figure),

@@ -12,6 +12,7 @@ from bayes_fmri.models.mixture.partitions import Partitions
 from bayes_fmri.models.mixture.residuals import DomainCovariance, Residuals
 from bayes_fmri.plotting import plot_coclustering
 from models.mixture_planted_data import plant
+from models.mixture_study import rated_pairs
 from tests.mixture import naive
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -109,19 +110,31 @@ def test_a_subject_unlike_any_other_stands_alone():
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "least"),
     [
-        pytest.param({}, id="independent"),
-        pytest.param(SMOOTH, id="smooth"),
-        pytest.param({"n_features": 1000, "sources": (0.2,)}, id="global signal"),
-        pytest.param({"n_features": 1000, "loudness": 0.2}, id="unequal noise"),
-        pytest.param({"n_features": 1000, "n_trials": [1, 20] * 10}, id="1 or 20 trials"),
+        # About 100 independent values cannot rule out faint clusters, and 1,000 can.
+        pytest.param({}, 0.7, id="independent"),
+        pytest.param(SMOOTH, 0.6, id="smooth"),
+        pytest.param({"n_features": 1000, "sources": (0.2,)}, 0.85, id="global signal"),
+        pytest.param({"n_features": 1000, "loudness": 0.2}, 0.85, id="unequal noise"),
+        pytest.param({"n_features": 1000, "n_trials": [1, 20] * 10}, 0.85, id="1 or 20 trials"),
     ],
 )
-def test_one_population_is_one_cluster(settings):
+def test_one_population_is_one_cluster(settings, least):
     models = [fit(plant((20,), **settings, seed=seed)) for seed in range(4)]
     assert [model.n_clusters_ for model in models] == [1] * 4
-    assert np.mean([model.coclustering_ for model in models]) > 0.85
+    assert np.mean([model.coclustering_ for model in models]) > least
+
+
+def test_faint_clusters_are_not_merged_with_confidence():
+    pairs = rated_pairs(20, {}, np.geomspace(0.12, 0.35, 8))
+    assert pairs["together"][pairs["rating"] > 0.9].mean() > 0.9
+    assert pairs["together"][pairs["rating"] < 0.1].mean() < 0.1
+
+
+@pytest.mark.parametrize("settings", [{"gain": 0.4, "common": 0.5}, {"sources": (0.2,)}])
+def test_among_six_people_a_gain_or_a_global_signal_makes_no_clusters(settings):
+    assert rated_pairs(6, settings, np.zeros(10))["split"].mean() <= 0.2
 
 
 def test_copies_of_a_feature_are_not_more_evidence():

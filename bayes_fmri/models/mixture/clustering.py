@@ -79,19 +79,22 @@ def cluster_domains(
     found = _search(given, parts, prior, rng)
     divided = [part.less_gains() for part in parts] if found.labels.any() else []
 
-    def gains_pay(other: _Found) -> bool:
-        n_effective = {s.name: s.n_effective for s in other.sources if not s.is_gradient}
-        advantage = 0.0
+    def gains_pay(labels: Array, sources: list[WeightedProfiles]) -> bool:
+        """Whether gains and these clusters beat the clusters ``found``, by Akaike's criterion."""
+        n_effective = {s.name: s.n_effective for s in sources if not s.is_gradient}
+        advantage, fewer = 0.0, (found.labels.max() - labels.max()) / n_domains
         for before, after in zip(parts, divided, strict=True):
-            left = within_variance(before, found.labels), within_variance(after, other.labels)
+            left = within_variance(before, found.labels), within_variance(after, labels)
             if min(left) > 0 and after.name in n_effective:
-                advantage += n_effective[after.name] * np.log(left[0] / left[1]) - _GAIN_COST
+                saved = np.log(left[0] / left[1]) + fewer
+                advantage += n_effective[after.name] * saved - _GAIN_COST
         return advantage > 0
 
-    # Gains that explain nothing within these clusters are not worth a search for others.
-    if any(np.ptp(part.gains) for part in divided) and gains_pay(found):
+    # Gains that explain nothing, within these clusters or in their place, are not worth a search.
+    trials = (found.labels, 0 * found.labels) if any(np.ptp(p.gains) for p in divided) else ()
+    if any(gains_pay(labels, found.sources) for labels in trials):
         other = _search(given, divided, prior, rng)
-        found = other if gains_pay(other) else found
+        found = other if gains_pay(other.labels, other.sources) else found
     partitions = Partitions.of(found.target, found.labels, settings.n_sweeps, rng)
     return partitions, found.sources, given(partitions.labels[0])
 
@@ -122,7 +125,9 @@ def _search(
             sources += found
         sources = drop_repeats(sources, n_domains)
         target, correlations = lay_out(sources, *prior)
-        previous, labels = labels, best_partition(target, correlations, rng)
+        clear = np.reshape([one.clear_separations for one in sources], target.separations.shape)
+        search = target._replace(separations=clear)
+        previous, labels = labels, best_partition(search, correlations, rng)
         if turn and np.array_equal(previous, labels):
             break
     return _Found(labels, sources, target)

@@ -21,12 +21,13 @@ from bayes_fmri.models.mixture.residuals import DomainCovariance, Residuals
 _QUIETEST, _NOISIEST = 0.25, 2.0
 # The degrees of freedom that a domain's variance is drawn towards the usual one with.
 _PRIOR_DF = 20.0
-# Variances and gradients are only told from chance with this many spare domains.
+# Within clusters, variances and gradients are only told from chance with this many spare domains.
 _LEAST_RANK = 6
 _MOST_GRADIENTS = 8
 # Slicing a normal distribution in two leaves 36% of its variance within, and in four 12%.
 _WITHIN_SHARE = 0.08
-_SEPARATION_STEPS = 4.0 ** np.arange(6)
+# The faintest clusters lie a quarter as far from their centre as their members do from them.
+_FAINTEST, _SEPARATION_STEPS = 1 / 16, 4.0 ** np.arange(8)
 
 
 class Source(NamedTuple):
@@ -66,9 +67,15 @@ class WeightedProfiles:
     def separations(self) -> Array:
         """The possible ratios of the variance between clusters to a domain's own.
 
-        The least is one that the data could show: with less, every partition would fit as well as
-        a single cluster, and could never be ruled out.
+        The least is fixed, unless many values could show a smaller one. So where the data are too
+        few to rule out faint clusters, pairs are not rated as surely together.
         """
+        least = max(min(_FAINTEST, 2 / np.sqrt(self.n_effective)), 1 / self.n_effective)
+        return np.asarray(least * _SEPARATION_STEPS)
+
+    @property
+    def clear_separations(self) -> Array:
+        """Those that the data could show. A search with fainter ones would find them in noise."""
         least = max(2 / np.sqrt(self.n_effective), 8 / self.n_effective)
         return np.asarray(least * _SEPARATION_STEPS)
 
@@ -94,11 +101,7 @@ def fit_sources(
     overall = residuals()
     if overall.rank < 2 or not overall.scale > 0:
         return []
-    room = (
-        0
-        if gradients is None
-        else min(_MOST_GRADIENTS - len(found), overall.rank - _LEAST_RANK + 1)
-    )
+    room = 0 if gradients is None else min(_MOST_GRADIENTS - len(found), overall.rank - 1)
     if alone.any() and overall.rank >= _LEAST_RANK:
         factors[alone] = _variance_factors(overall, factors, most)[alone]
     within, n_settled = residuals(clusters) if labels.any() else overall, 0
@@ -110,7 +113,7 @@ def fit_sources(
             found.append(scores)
             room, n_settled = room - 1, 0
         within = residuals(clusters)
-    if labels.any() and overall.rank + len(found) >= _LEAST_RANK and within.scale > 0:
+    if labels.any() and within.scale > 0:
         sliced = _sliced_gradients(residuals(), within, gram, clusters, most)
         if sliced:
             found += sliced[: max(room, 0)]
@@ -186,7 +189,7 @@ def lay_out(
             gram = source.gram
             distances = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
             correlation = among_all(1 - distances / distances.mean(), source.domains)
-        weight = source.n_effective / (1 + 1 / source.separations[0])
+        weight = source.n_effective / (1 + 1 / source.clear_separations[0])
         similarity += weight * correlation
         total += weight
         correlations.append((correlation, n_domains if source.n_effective > 1 else 4))

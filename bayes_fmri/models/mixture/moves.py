@@ -19,6 +19,8 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
 
+_NEAREST = 4
+
 
 class PartitionPosterior(NamedTuple):
     """The posterior over partitions, laid out for the kernels."""
@@ -99,7 +101,7 @@ def walk(
 
     A sweep reassigns every domain by collapsed Gibbs sampling and proposes a split or a merge.
     Domains with no plausible alternative at the start are visited only every tenth sweep.
-    A ``greedy`` walk takes each domain's best cluster instead, and ends when none moves.
+    A ``greedy`` walk takes each domain's best among the near clusters, and ends when none moves.
     """
     n_domains, n_slots = len(start), target.max_clusters
     tally = _tally(target, start)
@@ -114,7 +116,8 @@ def walk(
             if settled[domain] and (sweep + domain) % 10:
                 continue
             if scored_at[domain] != n_moves:
-                _score_options(target, tally, domain, height, options[domain])
+                near = _nearest(target, tally, domain) if greedy else tally.sizes
+                _score_options(target, tally, domain, near, height, options[domain])
             own = choice = tally.labels[domain]
             best, n_close = -np.inf, 0
             for slot in range(n_slots):
@@ -185,16 +188,30 @@ def _propose(
 
 
 @kernel()
+def _nearest(target: PartitionPosterior, tally: Tally, domain: int) -> Array:
+    """The clusters' sizes, with zero for all but the few that are most like ``domain``."""
+    closeness, sizes = np.zeros(len(tally.sizes)), tally.sizes.copy()
+    for other, slot in enumerate(tally.labels):
+        closeness[slot] += target.similarity[domain, other] / sizes[slot]
+    for slot in range(len(sizes)):
+        n_closer = 0
+        for other in range(len(sizes)):
+            n_closer += tally.sizes[other] > 0 and closeness[other] > closeness[slot]
+        sizes[slot] *= n_closer < _NEAREST
+    return sizes
+
+
+@kernel()
 def _score_options(
-    target: PartitionPosterior, tally: Tally, domain: int, height: float, out: Array
+    target: PartitionPosterior, tally: Tally, domain: int, near: Array, height: float, out: Array
 ) -> None:
-    """The log posterior with ``domain`` in each cluster, or in a new one."""
+    """The log posterior with ``domain`` in each cluster that is ``near``, or in a new one."""
     own, links = tally.labels[domain], _links(target, tally, domain)
     _shift(target, tally, domain, links, own, -1)
     new = own if tally.sizes[own] == 0 else _free_slot(tally.sizes)
     for slot in range(len(out)):
         out[slot] = height if slot == own else -np.inf
-        if slot != own and (tally.sizes[slot] > 0 or slot == new):
+        if slot != own and (near[slot] > 0 or slot == new):
             _shift(target, tally, domain, links, slot, 1)
             out[slot] = _log_posterior(target, tally)
             _shift(target, tally, domain, links, slot, -1)
@@ -223,23 +240,28 @@ def _log_posterior(target: PartitionPosterior, tally: Tally) -> float:
                     separation = target.separations[source, step]
                     matrix[i, j, source * n_steps + step] = separation * precision + (i == j)
                     squares[i, j, source * n_steps + step] = separation * square
-    lanes = np.zeros((4, n_lanes))
-    log_det, det, explained, fit = lanes[0], lanes[1], lanes[2], lanes[3]
+    lanes = np.zeros((5, n_lanes))
+    log_det, det, explained, fit, inverse = lanes[0], lanes[1], lanes[2], lanes[3], lanes[4]
     for k in range(size):
         for lane in range(n_lanes):
+            inverse[lane] = 1.0 / matrix[k, k, lane]
             det[lane] = (det[lane] if k % 16 else 1.0) * matrix[k, k, lane]
-            explained[lane] += squares[k, k, lane] / matrix[k, k, lane]
+            explained[lane] += squares[k, k, lane] * inverse[lane]
         for lane in range(n_lanes if k % 16 == 15 or k == size - 1 else 0):
             log_det[lane] += np.log(det[lane])
+        # Row k, which the triangle does not use, takes the multipliers and their corrections.
         for i in range(k + 1, size):
+            for lane in range(n_lanes):
+                matrix[k, i, lane] = share = matrix[i, k, lane] * inverse[lane]
+                squares[k, i, lane] = squares[i, k, lane] - 0.5 * share * squares[k, k, lane]
             for j in range(k + 1, i + 1):
                 for lane in range(n_lanes):
-                    inverse = 1.0 / matrix[k, k, lane]
-                    left, right = matrix[i, k, lane] * inverse, matrix[j, k, lane] * inverse
-                    matrix[i, j, lane] -= left * matrix[j, k, lane]
-                    squares[i, j, lane] += left * (
-                        right * squares[k, k, lane] - squares[j, k, lane]
-                    ) - (right * squares[i, k, lane])
+                    matrix[i, j, lane] -= matrix[k, i, lane] * matrix[j, k, lane]
+                for lane in range(n_lanes):
+                    squares[i, j, lane] -= (
+                        matrix[k, i, lane] * squares[k, j, lane]
+                        + matrix[k, j, lane] * squares[k, i, lane]
+                    )
     # Each non-empty set of sources is equally likely to be the one that separates the clusters.
     total = -np.inf
     for source in range(n_sources):

@@ -93,9 +93,13 @@ def best_partition(
         tree = linkage(np.sqrt(np.maximum(1 - squareform(correlation, checks=False), 0.0)), "ward")
         starts.append(best_cut(target, tree, min(most, target.max_clusters)))
     starts.sort(key=lambda start: -start[0])
-    found = [np.zeros(n_domains, np.intp)]
-    found += [walk(target, start, _GREEDY_SWEEPS, rng, True)[0][-1] for _, start in starts[:3]]
-    return found[log_posteriors(target, np.array(found)).round(9).argmax()]
+    best = np.zeros(n_domains, np.intp)
+    highest = log_posteriors(target, best[None])[0]
+    for start in {start.tobytes(): start for _, start in starts[:3]}.values():
+        visited, heights = walk(target, start, _GREEDY_SWEEPS, rng, True)
+        if heights[-1] > highest + 1e-9:
+            best, highest = visited[-1], heights[-1]
+    return best
 
 
 @cache

@@ -16,8 +16,8 @@ from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.models.hierarchy.batch import take_features
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 
-# Gains need this many domains and values to be told from clusters, and are kept within this factor.
-_FEWEST_DOMAINS, _FEWEST_VALUES, _LARGEST_GAIN = 7, 20, 4.0
+# Gains need this many values to be told from clusters, and are kept within this factor.
+_FEWEST_VALUES, _LARGEST_GAIN = 20, 4.0
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,13 @@ class Profiles:
     gains: Array
 
     def less_gains(self) -> "Profiles":
-        """Divided by their gains, if there are enough domains and values to tell them."""
+        """Divided by their gains, if there are enough values to tell them."""
         along, size = self.along, self.size
-        if len(along) < _FEWEST_DOMAINS or self.n_values < _FEWEST_VALUES:
+        if self.n_values < _FEWEST_VALUES:
             return self
         # Products with other domains hold none of a domain's own noise.
-        shared = (self.gram + along + along[:, None] + size) ** 2 * (1 - np.eye(len(along)))
+        shared = (self.gram + (along + size) + along[:, None]) ** 2
+        np.fill_diagonal(shared, 0.0)
         if not shared.any(axis=1).all():
             return self
         gains = self.gains
