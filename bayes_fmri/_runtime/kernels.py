@@ -1,13 +1,15 @@
 """Compiling numba kernels and running them on threads.
 
-Kernels release the GIL and run on a short-lived pool. numba's own ``parallel=True`` is avoided:
+Kernels release the GIL and run on threads. numba's own ``parallel=True`` is avoided:
 its OpenMP layer breaks forked workers and its fallback layer aborts under joblib threads.
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -17,6 +19,7 @@ import numpy as np
 
 from bayes_fmri._runtime.compiler import Kernel
 from bayes_fmri._runtime.kernel_cache import KernelCache
+from bayes_fmri._runtime.progress import track
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -61,19 +64,50 @@ def thread_count(n_jobs: int | None) -> int:
     return max(1, _usable_cores(os.getpid()) + 1 + (n_jobs or -1))
 
 
+@cache
+def _helpers(process: int, count: int) -> ThreadPoolExecutor:
+    """Kept, since a new thread takes longer to reach a core than many a kernel runs."""
+    return ThreadPoolExecutor(count)
+
+
 def map_threads(
-    function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int | None = None
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    n_jobs: int | None = None,
+    progress: str | None = None,
 ) -> list[Result]:
-    """Apply ``function`` to ``items`` on threads, in order. Ctrl-C drops the items not started."""
-    items = list(items)
-    workers = min(thread_count(n_jobs), len(items)) if len(items) > 1 else 1
-    if workers == 1:
-        return [function(item) for item in items]
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    """Apply ``function`` to ``items`` on threads, in order. Ctrl-C drops the items not started.
+
+    The caller works too, and waits for no helper that has yet to begin. So short work costs little
+    more than a loop, and nested calls share the cores. ``progress`` names a bar for long work.
+    """
+    items, n_threads = list(items), thread_count(n_jobs)
+    queue = enumerate(items if progress is None else track(items, progress))
+    if min(n_threads, len(items)) < 2:
+        return [function(item) for _, item in queue]
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    lock = threading.Lock()
+
+    def work() -> None:
+        place = -1
+        try:
+            while not errors:
+                with lock:
+                    if (task := next(queue, None)) is None:
+                        return
+                place, item = task
+                results[place] = function(item)
+        except BaseException as error:
+            errors[place if isinstance(error, Exception) else -1] = error
+
+    pool = _helpers(os.getpid(), n_threads - 1)
+    helpers = [pool.submit(copy_context().run, work) for _ in items[1:n_threads]]
+    work()
+    wait([helper for helper in helpers if not helper.cancel()])
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 def blocks(length: int, size: int) -> list[slice]:
