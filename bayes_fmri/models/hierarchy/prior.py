@@ -201,7 +201,7 @@ class Prior:
         with squared coefficient of variation v makes that I + I^2 v.
         """
         n_components, n_features = len(self.location), len(equations.centre)
-        if not n_components or not n_features:
+        if not n_features:
             return self
         normal, fixed = assemble(pattern, equations, 0, n_features), np.full(1, _SHARED_PRECISION)
         search = Search(self.location, self.spread**-2, np.zeros(n_components), 0.1, 100)

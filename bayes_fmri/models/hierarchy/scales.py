@@ -18,8 +18,9 @@ def typical_variance(statistics: CellStatistics) -> Array:
 
     One error that has collapsed, as at the edge of a mask, must not take that prior with it.
     """
-    cells = np.sort(statistics.counts.reshape(-1, statistics.counts.shape[2]), axis=0)[::-1]
-    median = np.take_along_axis(cells, np.maximum((cells > 0).sum(axis=0) - 1, 0)[None] // 2, 0)
+    cells = statistics.counts.reshape(-1, statistics.counts.shape[2])
+    with np.errstate(divide="ignore"):
+        median = np.nan_to_num(1 / units.lower_median(1 / cells))
     precision = np.minimum(cells, _MOST_PRECISE * median).sum(axis=0) / statistics.n_weighted
     return np.asarray(1 / np.where(precision > 0, precision, 1.0))
 

@@ -57,6 +57,8 @@ class System:
 
     def learn(self) -> "System":
         """With the prior on the variance ratios learnt from some of the features."""
+        if not self.design.components:
+            return self
         pattern = self.reordered().pattern
         most = min(max(2**22 // len(pattern.rows), 32), _SAMPLED_FEATURES)
         sample = self.select(evenly(np.flatnonzero(self.prior.varying), most))
