@@ -1,5 +1,6 @@
 """What a fitted hierarchical estimator shows: labelled estimates, and a summary."""
 
+from collections.abc import Callable
 from html import escape
 from typing import TYPE_CHECKING, Any, cast
 
@@ -30,11 +31,12 @@ class FittedAttributes(Estimator):
     hidden_dims_: list[str]
     method: str
     spatial: Any
+    _population: Callable[..., "xr.DataArray"]
 
     @property
     def theta_(self) -> "xr.DataArray":
         """Each domain's mean, with dims (domain, condition, feature)."""
-        return self._estimate("theta")
+        return self._population("theta")
 
     @property
     def mu_(self) -> "xr.DataArray":
@@ -151,13 +153,6 @@ class FittedAttributes(Estimator):
         if name not in dims:
             raise AttributeError(f"{name}_ needs a model fitted with {needs}.")
         return self._axes().label(np.array(self.means_fit_.estimate(name)), dims[name])
-
-    def _population(self, name: str, needs: str = "") -> "xr.DataArray":
-        """An estimate that ``spatial=`` makes under its adaptive prior."""
-        estimate = self._estimate(name, needs)
-        if self.spatial is None:
-            return estimate
-        return estimate.copy(data=self.spatial_.population(name).reshape(estimate.shape).copy())
 
     def _axes(self, features: Array | slice = slice(None)) -> Axes:
         fit = self.means_fit_
