@@ -64,7 +64,7 @@ def tied_log_density(loadings, noise, weights, target_noise, codes, rows):
     return total
 
 
-def left_out_density(trials, prior, draw, rows, knows_offset=False):
+def left_out_density(trials, prior, draw, rows):
     """log p(values of ``rows`` | all other values, other units' scores, other domains' offsets).
 
     One dense Gaussian over the offsets, the scores and the values, given the codes.
@@ -93,7 +93,7 @@ def left_out_density(trials, prior, draw, rows, knows_offset=False):
     values = trials.values - trials.codes @ draw["loadings"][:n_targets]
     gaps = np.r_[offsets.ravel(), draw["scores"].ravel(), values.ravel()] - maps @ centre
     hidden = np.r_[
-        np.repeat(np.isin(range(n_domains), trials.domain[rows]) & (not knows_offset), n_voxels),
+        np.repeat(np.isin(range(n_domains), trials.domain[rows]), n_voxels),
         np.repeat(np.isin(range(n_units), trials.unit[rows]), n_free),
     ]
     with_them = ~np.r_[hidden, np.isnan(values).ravel()]
@@ -103,3 +103,30 @@ def left_out_density(trials, prior, draw, rows, knows_offset=False):
         for seen in (with_them, without)
     ]
     return densities[0] - densities[1]
+
+
+def student_t_densities(trials, prior, draw, by_person):
+    """Each person's or trial's log density, on a grid over two voxels' offsets and one factor."""
+    offsets = draw["mu"] + prior.tau * draw["offset_standardized"].T
+    steps, scores = np.linspace(-3, 3, 41)[:, None], np.linspace(-6, 6, 49)
+    weight, (effect, loadings) = draw["relative_weights"].item(), draw["loadings"]
+    chances = -(scores**2 + (trials.whitened - weight * scores) ** 2) / 2
+    chances, found = special.log_softmax(chances, axis=1), []
+    for d in range(len(offsets)):
+        others, grid = np.delete(offsets, d, axis=0), offsets[d] + steps
+        between = prior.width**2 - prior.tau**2 / len(offsets)
+        doubt = 1 / (1 / between + len(others) / prior.tau**2)
+        mean = doubt * (prior.centre / between + others.sum(axis=0) / prior.tau**2)
+        log_prior = stats.norm.logpdf(grid, mean, np.sqrt(doubt + prior.tau**2))
+        rows = np.flatnonzero(trials.domain == d)
+        gaps = (trials.values - trials.codes * effect)[rows, None] - grid  # (row, offset, voxel)
+        noise = stats.t(draw["nu"], scale=draw["sigma"])
+        each = noise.logpdf(gaps[:, :, None] - scores[:, None] * loadings)
+        each = each[:, :, None, :, 0] + each[:, None, :, :, 1] + chances[rows, None, None]
+        each = special.logsumexp(each, axis=3)  # (row, first voxel's offset, second's)
+        drawn = noise.logpdf(gaps - draw["scores"][rows, None] * loadings)
+        rest = [log_prior] if by_person else log_prior + drawn.sum(axis=0) - drawn
+        for before, own in zip(rest, [each.sum(axis=0)] if by_person else each, strict=True):
+            before = special.log_softmax(before, axis=0)
+            found.append(special.logsumexp(before[:, :1] + before[:, 1] + own))
+    return np.array(found)

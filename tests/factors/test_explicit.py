@@ -1,13 +1,15 @@
 """The explicit PyMC model, and the workflow on its draws."""
 
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import special, stats
+from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri import compare_map_mcmc
@@ -19,6 +21,7 @@ from models.factors_sampling import fresh_scores, left_out
 from tests.factors import naive
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
+UNIT_FIELDS = ("group", "labelled", "whitened")
 X, Y = study(60, 40)
 TRAIN = as_table(X[:20, :12], Y[:20, :12])
 
@@ -84,44 +87,46 @@ def test_the_explicit_model_is_the_one_in_the_manual(awkward):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
-def test_log_likelihoods_are_dense_gaussian_conditionals(awkward, monkeypatch):
+@pytest.mark.parametrize("sets", [None, [0, 1, 2], [0, 1, 0]])
+def test_log_likelihoods_are_dense_gaussian_conditionals(awkward, sets):
     source, draw = awkward
-    trials, rng = source.data, np.random.default_rng(0)
-    under, rows = pointwise.DrawLikelihood(source.layout, trials, draw), range(len(trials.unit))
-
-    def dense(sets, **options):
-        prior = source.layout.priors
-        return [naive.left_out_density(trials, prior, draw, each, **options) for each in sets]
-
-    np.testing.assert_allclose(under.by_trial(), dense([[row] for row in rows]))
-    people = [np.flatnonzero(trials.domain == d) for d in range(3)]
-    np.testing.assert_allclose(under.by_person(), dense(people))
-    monkeypatch.setattr(pointwise, "_WIDENING", 0.0)  # Importance sampling is then exact.
-    sampled = under.by_trial_under(
-        lambda m: stats.norm.logpdf(trials.values, m, draw["sigma"]), rng
+    trials, rows = source.data, np.arange(len(source.data.unit))
+    if sets == [0, 1, 0]:  # A person with two sessions, which no stimuli may tie.
+        units = {name: getattr(trials, name)[trials.unit] for name in UNIT_FIELDS}
+        draw = draw | {"scores": draw["scores"][trials.unit]}
+        trials = replace(trials, unit=rows, **units)
+    sets = sets and np.array(sets)[trials.domain]
+    members = rows[:, None] if sets is None else [rows[sets == each] for each in np.unique(sets)]
+    dense = [naive.left_out_density(trials, source.layout.priors, draw, at) for at in members]
+    under = pointwise.DrawLikelihood(source.layout, trials, draw)
+    np.testing.assert_allclose(under.log_densities(sets, None), dense)
+    by_sites = under.log_densities(
+        sets, partial(stats.norm.logpdf, trials.values, scale=draw["sigma"])
     )
-    np.testing.assert_allclose(sampled, dense([[row] for row in rows], knows_offset=True))
+    np.testing.assert_allclose(by_sites, dense, atol=1e-3)
 
 
-def test_a_student_t_log_likelihood_is_the_integral_over_the_factors(model, posterior):
-    priors = {"loadings": pm.Laplace.dist(0, 1.0)}
-    source = _sampling(model, (*TRAIN, None, None), priors=priors, likelihood="student_t")
-    assert {"nu", "loadings"} <= set(source.model.named_vars) - {"inclusion"}
+@pytest.mark.parametrize("by", [None, "subject"])
+def test_a_student_t_log_likelihood_is_the_integral_over_factors_and_offset(uncompiled, by):
+    """On two voxels with one factor, where a grid can do both."""
+    rows, y = study(6, 10, n_voxels=6, tails=3)
+    train = as_table(rows, y)
+    source = _sampling(
+        SparseFactorClassifier(max_factors=1).fit(*train),
+        (*train, None, None),
+        features=[0, 1],
+        priors={"loadings": pm.Laplace.dist(0, 1.0)},
+        likelihood="student_t",
+    )
     assert "the priors on sigma, relative_weights" in source.held_fixed(False)
-    draws = posterior["posterior"].isel(chain=[0], draw=[0])
-    draws = xr.Dataset({name: draws[name] for name in draws.data_vars})
-    draws["nu"] = 4 + 0 * draws["sigma"]
-    found = source.log_likelihood(draws, None).values[0, 0]
-
-    draw, trials = {name: draws[name].values[0, 0] for name in draws}, source.data
-    grid = np.stack(np.meshgrid(*[np.linspace(-5, 5, 41)] * 2), -1).reshape(-1, 2)
-    chances = stats.norm.logpdf(trials.whitened, (grid @ draw["relative_weights"][0].T).T)
-    chances = special.log_softmax(chances - np.square(grid).sum(axis=1) / 2, axis=1)
-    mean = (draw["mu"] + source.layout.priors.tau * draw["offset_standardized"].T)[trials.domain]
-    gaps = trials.values - mean - trials.codes @ draw["loadings"][:1]
-    values = stats.t.logpdf(gaps[:, None], 4, grid @ draw["loadings"][1:], draw["sigma"])
-    errors = found - special.logsumexp(chances + values.sum(axis=2), axis=1)
-    assert abs(errors.mean()) < 0.02 and errors.std() < 0.1
+    draw = source.layout.start | {"sigma": np.ones(2), "nu": np.full(2, 3.0)}
+    draw["scores"] = (source.data.values - draw["mu"]).mean(axis=1, keepdims=True)
+    draw["scores"] /= draw["loadings"][1].mean()
+    dims = source.model.named_vars_to_dims
+    draws = xr.Dataset({rv.name: (dims[rv.name], draw[rv.name]) for rv in source.model.free_RVs})
+    found = source.log_likelihood(draws.expand_dims(chain=[0], draw=[0]), by).values[0, 0]
+    errors = found - naive.student_t_densities(source.data, source.layout.priors, draw, bool(by))
+    assert abs(errors.mean()) < 0.05 and errors.std() < 0.1
 
 
 def test_the_fast_path_lies_inside_the_explicit_posterior(model, posterior):
@@ -173,8 +178,7 @@ def test_requests_that_cannot_be_met_are_refused_before_sampling(model):
     for data, options, message in [
         ((), {"likelihood": "student_t"}, "needs the examples"),
         (TRAIN, {"likelihood": "student_t", "marginalize": True}, "Only a normal"),
-        (TRAIN, {"log_likelihood": "run"}, r"here \['subject'\]"),
-        (TRAIN, {"log_likelihood": "subject", "likelihood": "student_t"}, "normal noise"),
+        (TRAIN, {"log_likelihood": "run"}, r"are \['subject'\]"),
         (TRAIN, {"log_likelihood": True, "marginalize": True}, "marginalize=False"),
         (TRAIN, {"priors": {"tau": pm.HalfNormal.dist()}}, "takes priors for"),
     ]:
@@ -182,3 +186,17 @@ def test_requests_that_cannot_be_met_are_refused_before_sampling(model):
             model.sample(*data, **options)
     with pytest.raises(TypeError, match="mean_hook"):
         model.to_pymc(*TRAIN, mean_hook=abs)
+    own = dict(enumerate(X[:2])), dict(enumerate(Y[:2]))
+    with pytest.raises(ValueError, match="no loadings yet"):
+        SparseFactorClassifier().fit(*own).sample(*own, log_likelihood="subject")
+
+
+def test_a_person_leaves_with_all_their_sessions(uncompiled):
+    labels = {"subject": np.arange(240) // 24, "session": np.arange(240) // 12 % 2}
+    data = TRAIN[0].to_numpy(), TRAIN[1], labels
+    model = SparseFactorClassifier(max_factors=0, effects="subject/session").fit(*data)
+    source = _sampling(model, (*data, None))
+    dims, start = source.model.named_vars_to_dims, source.layout.start
+    draws = xr.Dataset({rv.name: (dims[rv.name], start[rv.name]) for rv in source.model.free_RVs})
+    found = source.log_likelihood(draws.expand_dims(chain=[0], draw=[0]), "subject")
+    assert found["subject"].values.tolist() == [*range(10)] and np.isfinite(found).all()

@@ -68,7 +68,7 @@ def _sampling(
             summary = summarize(model.model_, examples.tables, positions, layout.voxels)
             return FactorSampling(layout, summary, choices, {})
         trials = TrialRows.place(layout, examples.tables, positions)
-        return FactorSampling(layout, trials, choices, _people(examples))
+        return FactorSampling(layout, trials, choices, _levels(examples))
     if marginalize and model.summary_ is None:
         raise ValueError(
             f"A model with over {SUMMARY_VOXELS} voxels, or one that partial_fit has changed, "
@@ -79,14 +79,14 @@ def _sampling(
     return FactorSampling(layout, kept, choices, {})
 
 
-def _people(examples: Tables) -> dict[str, Array]:
-    """The domains' names, under each domain type whose levels are single domains."""
-    table = examples.tables[0]
-    is_single = len(examples.labels) == 1 and table.merged is None
-    if examples.keys is not None or table.design is None or is_single:
+def _levels(examples: Tables) -> dict[str, Array]:
+    """Each row's level of every domain type that has several, on common voxels."""
+    design, effects = examples.tables[0].design, examples.effects
+    if examples.keys is not None or design is None:
         return {}
-    labels, effects = table.design.domains.labels, examples.effects
-    levels = {columns[-1]: effects.levels(labels, columns) for columns in effects.types}
+    levels = {each[-1]: effects.levels(design.domains.labels, each) for each in effects.types}
     return {
-        name: np.array(domain_names(own)) for name, own in levels.items() if len({*own}) == len(own)
+        name: np.array(domain_names(own))[design.domains.codes]
+        for name, own in levels.items()
+        if len({*own}) > 1
     }

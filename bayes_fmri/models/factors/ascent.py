@@ -10,9 +10,9 @@ from scipy.special import betaln
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel, map_threads
+from bayes_fmri.models.factors.algebra import pivot
 from bayes_fmri.models.factors.link import TargetLink, fit_link
 from bayes_fmri.models.factors.loadings import Loadings, Statistics, update_loadings
-from bayes_fmri.models.factors.pivots import pivot
 from bayes_fmri.models.factors.problem import FactorProblem
 
 # The Beta prior on the share of domains in which a factor is on. It favours all or few.

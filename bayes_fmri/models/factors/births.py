@@ -7,10 +7,10 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri.models.factors.algebra import leading_directions, split_by
 from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import spike_share
-from bayes_fmri.models.factors.problem import FactorProblem, split_by
-from bayes_fmri.models.factors.starts import leading_directions
+from bayes_fmri.models.factors.problem import FactorProblem
 
 _LEAST_ROWS = 20
 _STARTS, _DOMAINS = 4, 3

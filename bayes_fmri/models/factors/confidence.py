@@ -6,9 +6,9 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.labels import combine
+from bayes_fmri.models.factors.algebra import inverse
 from bayes_fmri.models.factors.model import Confidence, Domain, FactorModel
 from bayes_fmri.models.factors.parts import Part
-from bayes_fmri.models.factors.pivots import inverse
 from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.readout import OwnEffect
 from bayes_fmri.models.factors.refits import NO_ROWS, LeftOutRows, Refits

@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri.models.factors.algebra import split_by
 from bayes_fmri.models.factors.ascent import State, flip_factors, select_factors
 from bayes_fmri.models.factors.confidence import (
     calibrate,
@@ -24,7 +25,6 @@ from bayes_fmri.models.factors.inputs import Tables, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel, Group, VoxelSet, population
 from bayes_fmri.models.factors.parts import Part, levelled_codes, make_problem, prepare
 from bayes_fmri.models.factors.pooling import pool_priors
-from bayes_fmri.models.factors.problem import split_by
 from bayes_fmri.models.factors.refits import Refits
 from bayes_fmri.models.factors.solver import Ascent, AscentSettings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Classes, Numbers, excess_variance

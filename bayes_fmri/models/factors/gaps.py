@@ -9,9 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.algebra import leading_directions, sum_by
 from bayes_fmri.models.factors.inputs import Table
-from bayes_fmri.models.factors.problem import sum_by
-from bayes_fmri.models.factors.starts import leading_directions
 
 _MOST_COMPONENTS = 40
 # Each pass admits components down to this share of the last pass's strength.

@@ -17,7 +17,8 @@ from bayes_fmri.data.domains import Effects, Label, Origin, domain_names
 from bayes_fmri.data.features import check_features, refuse_infinity
 from bayes_fmri.data.groupings import Target
 from bayes_fmri.data.labels import check_row_order, encode, index_columns
-from bayes_fmri.models.factors.problem import some_voxels, split_by
+from bayes_fmri.models.factors.algebra import split_by
+from bayes_fmri.models.factors.problem import some_voxels
 
 
 class Columns(Estimator):

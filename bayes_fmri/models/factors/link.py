@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
-from bayes_fmri.models.factors.pivots import inverse, pivot
+from bayes_fmri.models.factors.algebra import inverse, pivot
 
 
 @dataclass

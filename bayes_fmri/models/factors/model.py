@@ -9,11 +9,12 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.models.calibration.units import UsualExamples
+from bayes_fmri.models.factors.algebra import distinct_rows, split_by
 from bayes_fmri.models.factors.inputs import Table
 from bayes_fmri.models.factors.link import TargetLink
 from bayes_fmri.models.factors.loadings import Loadings, Statistics
 from bayes_fmri.models.factors.pooling import TargetPrior
-from bayes_fmri.models.factors.problem import Voxels, distinct_rows, split_by, standardised
+from bayes_fmri.models.factors.problem import Voxels, standardised
 from bayes_fmri.models.factors.readout import (
     DomainReadouts,
     OwnEffect,

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.algebra import inverse, sum_by
 from bayes_fmri.models.factors.ascent import State, free_cost, select_factors, switch_log_prior
 from bayes_fmri.models.factors.loadings import factor_cost, partial_products
-from bayes_fmri.models.factors.pivots import inverse
-from bayes_fmri.models.factors.problem import FactorProblem, sum_by
+from bayes_fmri.models.factors.problem import FactorProblem
 from bayes_fmri.models.factors.starts import strongest_voxels
 
 

@@ -11,15 +11,10 @@ from bayes_fmri.data.groupings import Target
 from bayes_fmri.data.labels import combine
 from bayes_fmri.models.calibration.folds import FoldPlanner
 from bayes_fmri.models.calibration.units import UsualExamples, domain_units
+from bayes_fmri.models.factors.algebra import sum_by
 from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Table, Tables, Ties
-from bayes_fmri.models.factors.problem import (
-    Block,
-    FactorProblem,
-    make_block,
-    some_voxels,
-    sum_by,
-)
+from bayes_fmri.models.factors.problem import Block, FactorProblem, make_block, some_voxels
 from bayes_fmri.models.factors.solver import AscentSettings
 from bayes_fmri.models.factors.targets import Classes, Numbers
 

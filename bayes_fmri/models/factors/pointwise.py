@@ -3,25 +3,32 @@
 A trial's own factor values would fit it whatever the model, and so would a person's offset. Both
 are integrated out, given everything else in the draw. The result is the density of the features
 given the target, as for the other families, so ``az.compare`` can rank them all.
+
+The integrals are Gaussian. For other noise, expectation propagation (Minka 2001) replaces each
+value's likelihood by the Gaussian *site* that leaves its mean's posterior moments as they are.
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import logsumexp
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.labels import combine
+from bayes_fmri.models.factors.algebra import multiply_by, pivot_from, products_by, sum_by
 from bayes_fmri.models.factors.draws import DrawLayout
-from bayes_fmri.models.factors.problem import split_by, sum_by
 from bayes_fmri.models.factors.trials import TrialRows
 
-# For noise that is not normal: steps to a Gaussian guess, and pairs of draws to correct it.
-_NEWTON_STEPS, _PAIRS, _WIDENING = 3, 8, 0.2
+_PASSES = 3
+_NODES, _NODE_WEIGHTS = (each[:, None, None] for each in np.polynomial.hermite_e.hermegauss(7))
+
+# Each row's part of its set's log integral, and what gives the posterior moments of its means.
+_Integral: TypeAlias = tuple[Array, Callable[[], tuple[Array, Array]]]
 
 
 class Gaussians(NamedTuple):
-    """For each row, the function ``exp(linear @ z - z @ precision @ z / 2)`` of free factors z."""
+    """Functions ``exp(linear @ z - z @ precision @ z / 2)``; a site's z is a single number."""
 
     linear: Array
     precision: Array
@@ -30,132 +37,164 @@ class Gaussians(NamedTuple):
         """The product."""
         return Gaussians(self.linear + other.linear, self.precision + other.precision)
 
-    def mean(self) -> Array:
-        """Where it peaks."""
-        return np.asarray(np.linalg.solve(self.precision, self.linear[:, :, None])[:, :, 0])
+    def solved(self) -> tuple[Array, Array, Array]:
+        """The mean, the covariance and the log integral, less the standard normal's."""
+        negated = self.precision.copy()
+        log_determinant = pivot_from(negated, 0)
+        mean = -np.einsum("njk,nk->nj", negated, self.linear)
+        return mean, -negated, (np.sum(self.linear * mean, axis=1) - log_determinant) / 2
 
-    def log_mass(self) -> Array:
-        """The logarithm of its integral, up to a constant."""
-        fit = np.sum(self.linear * self.mean(), axis=1)
-        return np.asarray(fit - np.linalg.slogdet(self.precision)[1]) / 2
+    def at(self, values: Array) -> Array:
+        """The logarithm of sites."""
+        return np.asarray(values * (self.linear - self.precision * values / 2))
 
 
 class DrawLikelihood:
-    """``trials`` under one ``draw`` of the explicit model, each divided by its domain's scale."""
+    """``trials`` under one ``draw`` of the explicit model, each divided by its domain's scale.
+
+    Sites are functions of a value's mean less its drawn offset and its target's effect.
+    """
 
     def __init__(self, layout: DrawLayout, trials: TrialRows, draw: Mapping[str, Array]) -> None:
         self.trials, self.prior, self.sigma = trials, layout.priors, draw["sigma"]
-        n_targets, n_units = layout.model.n_targets, len(trials.group)
-        self.loadings, n_free = draw["loadings"][n_targets:], trials.switches.shape[1]
-        self.scores = draw.get("scores", np.empty((n_units, 0)))[trials.unit]
+        n_targets, n_free = layout.model.n_targets, trials.switches.shape[1]
+        self.loadings = draw["loadings"][n_targets:] * trials.switches[:, :, None]
+        self.signal = self._signal(draw["scores"][trials.unit] if n_free else trials.switches)
         offsets = draw.get("offset_standardized", np.zeros((1, 1)))
         self.offsets = draw["mu"] + self.prior.tau * offsets.T
-        self.own = trials.domain % len(self.offsets)
-        self.present = ~np.isnan(trials.values)
-        self.effects = trials.codes @ draw["loadings"][:n_targets]
-        self.values = np.where(self.present, trials.values / trials.scales - self.effects, 0.0)
-        self.log_scales = self.present.sum(axis=1) * np.log(trials.scales[:, 0])
+        self.own, self.present = trials.domain % len(self.offsets), ~np.isnan(trials.values)
+        self.base = self.offsets[self.own] + trials.codes @ draw["loadings"][:n_targets]
         weights = draw.get("relative_weights", np.empty((len(layout.model.groups), n_targets, 0)))
         weights = (weights[trials.group] * trials.labelled[:, None, None])[trials.unit]
         linear = (trials.whitened[trials.unit, None] @ weights)[:, 0]
         self.given_code = Gaussians(linear, np.eye(n_free) + weights.mT @ weights)
 
-    def by_trial(self) -> Array:
-        """Each trial's log density, for normal noise."""
-        mean, variance = self._offset_without(np.arange(len(self.values)))
-        return self._densities(self.values - mean, self.present / (self.sigma**2 + variance))[0]
+    def log_densities(self, sets: Array | None, logp: Callable[[Array], Array] | None) -> Array:
+        """The joint log density of each of the ``sets`` of rows, or of each row.
 
-    def by_person(self) -> Array:
-        """The joint log density of each person's trials, for normal noise."""
-        people = np.unique(self.trials.people, return_inverse=True)[1]
-        means, variances = self._offset_without(people)
-        gaps, weights = self.values - means[people], self.present / self.sigma**2
-        densities, scores = self._densities(gaps, weights)
-        slopes = weights * (gaps - self._signal(scores.mean()))
-        filters = self.loadings * self.trials.switches[:, :, None] * weights[:, None]
-        filters = np.linalg.solve(np.linalg.cholesky(scores.precision), filters)
-        found = np.bincount(people, densities) - np.log(variances).sum(axis=1) / 2
-        for person, rows in enumerate(split_by(people)):  # The density is Gaussian in the offset.
-            taken = np.concatenate(filters[rows])
-            precision = np.diag(weights[rows].sum(axis=0) + 1 / variances[person]) - taken.T @ taken
-            offset = Gaussians(slopes[rows].sum(axis=0)[None], precision[None])
-            found[person] += offset.log_mass()[0]
-        return np.asarray(found)
-
-    def by_trial_under(self, logp: Callable[[Array], Array], rng: np.random.Generator) -> Array:
-        """Each trial's log density, given its domain's offset, by importance sampling.
-
-        ``logp`` gives every value's log density about a mean.
+        ``logp`` gives every value's log density about a mean. Without it the noise is normal.
         """
-        scales, base = self.trials.scales, self.effects + self.offsets[self.own]
-        scores, step = self.scores, self.sigma / 2
+        integrate = self._by_trial if sets is None else partial(self._by_set, sets)
+        scales = self.trials.scales
+        if logp is None:
+            gaps = np.where(self.present, self.trials.values / scales - self.base, 0.0)
+            found = integrate(Gaussians(gaps / self.sigma**2, self.present / self.sigma**2))[0]
+            rest = -(np.log(2 * np.pi * (scales * self.sigma) ** 2) + (gaps / self.sigma) ** 2) / 2
+        else:
+            blank = Gaussians(0 * self.base, 0 * self.base)
+            sites = self._refined(blank, self.signal, self.sigma**2 / 4, logp)[0]
+            for _ in range(_PASSES):
+                found, moments = integrate(sites)
+                sites, rest = self._refined(sites, *moments(), logp)
+        found = found + np.sum(rest, axis=1, where=self.present)
+        return np.asarray(found if sets is None else np.bincount(sets, found))
 
-        def density(signal: Array) -> Array:
-            return np.where(self.present, logp(scales * (base + signal)), 0.0)
+    def _refined(
+        self, sites: Gaussians, mean: Array, variance: Array, logp: Callable[[Array], Array]
+    ) -> tuple[Gaussians, Array]:
+        """Better sites, and the log of each likelihood over its old site, on average."""
+        sd = np.sqrt(variance)
+        points = mean + sd * _NODES
+        logs = np.array([logp(self.trials.scales * (self.base + each)) for each in points])
+        logs = np.where(self.present, logs - sites.at(points), 0.0)
+        top = logs.max(axis=0)
+        weights = np.exp(logs - top) * _NODE_WEIGHTS / _NODE_WEIGHTS.sum()
+        total, first, second = (np.sum(weights * _NODES**power, axis=0) for power in range(3))
+        shift = first / total
+        spread = np.maximum(second / total - shift**2, 0.05)
+        # An outlier's site would have a negative precision, and the posterior might not exist.
+        step = np.maximum((1 / spread - 1) / variance, -sites.precision)
+        change = Gaussians(step * (mean + sd * shift) + shift / sd, step)
+        return sites.times(change), top + np.log(total)
 
-        for _ in range(_NEWTON_STEPS):
-            signal = self._signal(scores)
-            below, at, above = (density(signal + shift) for shift in (-step, 0.0, step))
-            # Fisher scoring: a feature's mean curvature, since an outlier's own may be negative.
-            curvature = np.sum(2 * at - below - above, axis=0) / self.present.sum(axis=0).clip(1)
-            weights = self.present * np.maximum(curvature, 0) / step**2
-            own = self._message(weights * signal + (above - below) / (2 * step), weights)
-            others = self._given_others(own)
-            scores = own.times(others).mean()
-        # The guess is widened about its peak, to reach the tails.
-        less = _WIDENING * own.precision
-        own = Gaussians(own.linear - (less @ scores[:, :, None])[:, :, 0], own.precision - less)
-        both = own.times(others)
-        noise = rng.standard_normal((*scores.shape, _PAIRS))
-        noise = np.linalg.solve(np.linalg.cholesky(both.precision).mT, noise)
-        ratios = [
-            density(self._signal(z)).sum(axis=1)
-            - np.sum(z * (own.linear - (own.precision @ z[:, :, None])[:, :, 0] / 2), axis=1)
-            for z in scores + np.moveaxis(np.dstack([noise, -noise]), 2, 0)
-        ]
-        correction = logsumexp(ratios, axis=0) - np.log(len(ratios))
-        return np.asarray(both.log_mass() - others.log_mass() + correction)
+    def _by_trial(self, sites: Gaussians) -> _Integral:
+        """The offset adds to each value's noise, which leaves the row's factors."""
+        rows = np.arange(len(self.own))
+        mean, variance, _ = self._offsets_without(sites, rows, rows)
+        slope, shrink = sites.linear - sites.precision * mean, 1 / (1 + sites.precision * variance)
+        scores, spread, found = self._scores(sites, slope * shrink, sites.precision * shrink)
+        found += np.sum(sites.at(mean) + (np.log(shrink) + variance * shrink * slope**2) / 2, 1)
+        return found, lambda: (
+            shrink * (self._signal(scores) + mean + variance * sites.linear),
+            shrink * (variance + shrink * self._variance(spread)),
+        )
+
+    def _by_set(self, sets: Array, sites: Gaussians) -> _Integral:
+        """Integrate out the rows' factors, each domain's offset, and what those offsets share."""
+        cells = combine(sets, self.own)
+        first = np.unique(cells, return_index=True)[1]
+        mean, variance, shared = self._offsets_without(sites, cells, sets[first])
+        slope = sites.linear - sites.precision * mean[cells]
+        scores, spread, found = self._scores(sites, slope, sites.precision)
+        found += sites.at(mean[cells]).sum(axis=1)
+
+        filters, identity = self.loadings * sites.precision[:, None], np.eye(len(self.sigma))
+        each, gains = np.repeat(cells, filters.shape[1]), spread @ filters
+        flat_gains = gains.reshape(-1, len(identity))
+        taken = products_by(each, filters.reshape(flat_gains.shape), flat_gains, len(first))
+        diagonal = sum_by(cells, sites.precision, len(first)) + 1 / variance
+        linear = sum_by(cells, slope - sites.precision * self._signal(scores), len(first))
+        offsets, errors, logs = Gaussians(linear, diagonal[:, None] * identity - taken).solved()
+        found[first] += logs - np.log(variance).sum(axis=1) / 2
+        if shared.any():
+            roots, owner, n_sets = np.sqrt(shared) / variance, sets[first], sets.max() + 1
+            reach = errors * roots[:, None]
+            precision = (shared / variance)[:, None] * identity - roots[:, :, None] * reach
+            linear, precision = (_sums(owner, x, n_sets) for x in (offsets * roots, precision))
+            common, doubt, logs = Gaussians(linear, precision + identity).solved()
+            found[np.unique(sets, return_index=True)[1]] += logs
+            offsets += np.einsum("cvw,cw->cv", reach, common[owner])
+            errors += reach @ doubt[owner] @ reach.mT
+
+        def moments() -> tuple[Array, Array]:
+            moved = multiply_by(each, errors, flat_gains).reshape(gains.shape)
+            signal = self._signal(scores - np.einsum("nkv,nv->nk", gains, offsets[cells]))
+            own = np.einsum("cvv->cv", errors)[cells] - 2 * np.sum(self.loadings * moved, axis=1)
+            return (mean + offsets)[cells] + signal, own + self._variance(spread + moved @ gains.mT)
+
+        return found, moments
 
     def _signal(self, scores: Array) -> Array:
-        return np.asarray(scores * self.trials.switches @ self.loadings)
+        return np.asarray(np.einsum("nk,nkv->nv", scores, self.loadings))
 
-    def _message(self, weighted: Array, weights: Array) -> Gaussians:
-        """What each row says of its factors, from its values times their precisions ``weights``."""
-        on, loadings = self.trials.switches, self.loadings
-        products = (loadings[:, None] * loadings).reshape(-1, loadings.shape[1])
-        precision = (weights @ products.T).reshape(self.given_code.precision.shape)
-        return Gaussians(weighted @ loadings.T * on, precision * on[:, None] * on[:, :, None])
+    def _variance(self, covariance: Array) -> Array:
+        return np.asarray(np.einsum("nkv,nkv->nv", covariance @ self.loadings, self.loadings))
 
-    def _given_others(self, messages: Gaussians) -> Gaussians:
-        """Each row's factors, given its unit's code and the unit's other rows."""
-        unit, n_units = self.trials.unit, len(self.trials.group)
-        totals = (
-            sum_by(unit, part.reshape(len(unit), -1), n_units)[unit].reshape(part.shape) - part
-            for part in messages
+    def _message(self, linear: Array, precision: Array) -> Gaussians:
+        """What sites say of their row's factors."""
+        square = self.loadings * precision[:, None] @ self.loadings.mT
+        return Gaussians(np.einsum("nkv,nv->nk", self.loadings, linear), square)
+
+    def _scores(self, sites: Gaussians, linear: Array, precision: Array) -> tuple[Array, ...]:
+        """Solve for each row's factors, given its code and its unit's other rows' ``sites``."""
+        prior, unit, n_units = self.given_code, self.trials.unit, len(self.trials.group)
+        if np.bincount(unit).max() > 1:
+            others = (_sums(unit, part, n_units)[unit] - part for part in self._message(*sites))
+            prior = prior.times(Gaussians(*others))
+        mean, covariance, logs = prior.times(self._message(linear, precision)).solved()
+        return mean, covariance, logs - prior.solved()[2]
+
+    def _offsets_without(self, sites: Gaussians, cells: Array, sets: Array) -> tuple[Array, ...]:
+        """Each cell's offset less the drawn one, given all rows but those of the cell's set.
+
+        A cell is a set's rows in one domain. Return the mean, the cell's own variance, and the
+        variance that it shares with its set's other cells.
+        """
+        prior, gaps, own = self.prior, self.offsets - self.prior.centre, np.empty(len(sets), int)
+        own[cells], sizes = self.own, np.bincount(sets)[sets, None]
+        between = prior.width**2 - prior.tau**2 / len(gaps)
+        share = between / (prior.tau**2 + (len(gaps) - sizes) * between)
+        outside = gaps.sum(axis=0) - sum_by(sets, gaps[own], len(sets))[sets]
+        variance = prior.tau**2 * (1 + share * (sizes == 1))
+        linear, precision = (
+            sum_by(self.own, each, len(gaps))[own] - sum_by(cells, each, len(own))
+            for each in (sites.linear - sites.precision * self.signal, sites.precision)
         )
-        return self.given_code.times(Gaussians(*totals))
+        precision += 1 / variance
+        mean = ((share * outside - gaps[own]) / variance + linear) / precision
+        return mean, 1 / precision, prior.tau**2 * share * (sizes > 1)
 
-    def _densities(self, gaps: Array, weights: Array) -> tuple[Array, Gaussians]:
-        """The log density of each row of ``gaps``, and the posterior of its factors."""
-        drawn = self.present / self.sigma**2
-        others = self._message(drawn * (self.values - self.offsets[self.own]), drawn)
-        others = self._given_others(others)
-        both = others.times(self._message(weights * gaps, weights))
-        log_weights = np.log(np.where(self.present, weights / (2 * np.pi), 1.0))
-        noise = np.sum(log_weights - weights * gaps**2, axis=1) / 2
-        return noise + both.log_mass() - others.log_mass() - self.log_scales, both
 
-    def _offset_without(self, sets: Array) -> tuple[Array, Array]:
-        """The mean and variance of the offset of each set of rows, given all but those rows."""
-        prior, n_others = self.prior, len(self.offsets) - 1
-        shared = prior.width**2 - prior.tau**2 / len(self.offsets)
-        share, gaps = shared / (prior.tau**2 + n_others * shared), self.offsets - prior.centre
-        mean = prior.centre + share * (gaps.sum(axis=0) - gaps)
-        variance = prior.tau**2 * (1 + share)
-        own = self.own[np.unique(sets, return_index=True)[1]]
-        counts, sums = (
-            sum_by(self.own, each, len(mean))[own] - sum_by(sets, each, len(own))
-            for each in (self.present, self.present * (self.values - self._signal(self.scores)))
-        )
-        precision = 1 / variance + counts / self.sigma**2
-        return (mean[own] / variance + sums / self.sigma**2) / precision, 1 / precision
+def _sums(groups: Array, values: Array, n_groups: int) -> Array:
+    flat = values.reshape(len(groups), values[0].size)
+    return sum_by(groups, flat, n_groups).reshape(n_groups, *values.shape[1:])

@@ -7,14 +7,13 @@ it is a single row, or the rows of several domains that show the same stimulus.
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.models.factors.algebra import scatter_root, sum_by
 
 # Larger blocks are held in single precision, which halves their memory and time.
 _DOUBLE_UP_TO = 500_000
@@ -158,53 +157,6 @@ def _standardise(
 def some_voxels(values: Array) -> Array:
     """Keep a few hundred evenly spaced voxels of ``values``, (..., n_features)."""
     return values[..., :: -(-values.shape[-1] // 300)].astype(float)
-
-
-def sum_by(groups: Array, values: Array, n_groups: int) -> Array:
-    """Add up the rows of ``values``, (n_rows, n_columns), in each group."""
-    return products_by(groups, np.ones((len(groups), 1)), values, n_groups)[:, 0]
-
-
-def products_by(
-    groups: Array, left: Array, right: Array, n_groups: int, dtype: Any = float
-) -> Array:
-    """Return ``left.T @ right`` over the rows of each group, (n_groups, n_left, n_right)."""
-    sums = np.zeros((n_groups, left.shape[1], right.shape[1]), dtype)
-    right = np.ascontiguousarray(right, np.promote_types(right.dtype, np.float32))
-    _add_products(np.ascontiguousarray(groups), np.ascontiguousarray(left, dtype), right, sums)
-    return sums
-
-
-@kernel(fastmath=REORDER)
-def _add_products(groups: Array, left: Array, right: Array, sums: Array) -> None:
-    for i in range(len(groups)):
-        for k in range(left.shape[1]):
-            total, weight = sums[groups[i], k], left[i, k]
-            for v in range(len(total)):
-                total[v] += weight * right[i, v]
-
-
-def scatter_root(rows: Array) -> Array:
-    """Return rows with the same scatter matrix, and no more of them than there are columns."""
-    if len(rows) < rows.shape[1]:
-        return np.asarray(np.linalg.qr(rows, mode="r"))
-    triangle, order, rank, _ = lapack.dpstrf(rows.T @ rows)
-    return np.asarray(np.triu(triangle[:rank]).take(np.argsort(order), axis=1))
-
-
-def distinct_rows(flags: Array) -> tuple[Array, Array]:
-    """Return the distinct rows of a boolean matrix, and each row's position among them."""
-    packed = np.ascontiguousarray(np.packbits(flags, axis=1))
-    _, first, position = np.unique(
-        packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
-    )
-    return flags[first], position
-
-
-def split_by(groups: Array) -> list[Array]:
-    """Return the rows of group 0, of group 1, and so on."""
-    order, ends = np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups)).tolist()
-    return [order[start:end] for start, end in pairwise([0, *ends])]
 
 
 class FactorProblem:

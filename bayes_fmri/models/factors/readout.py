@@ -6,11 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri.models.factors.algebra import inverse, multiply_by, pivot_from, products_by
 from bayes_fmri.models.factors.link import fit_link
 from bayes_fmri.models.factors.loadings import Loadings
-from bayes_fmri.models.factors.pivots import inverse, pivot_from
-from bayes_fmri.models.factors.problem import products_by
 
 
 class CodeLikelihood(NamedTuple):
@@ -141,7 +139,7 @@ class DomainReadouts:
     def project(self, rows: Array, domain: Array) -> Array:
         """Filter ``rows``, which are standardised and less their domain's mean row."""
         common = rows @ self.readout.filters.T.astype(rows.dtype, copy=False)
-        return np.concatenate([common, _apply(self.filters, rows, domain)], axis=1)
+        return np.concatenate([common, multiply_by(domain, self.filters, rows)], axis=1)
 
     def likelihood(
         self, projection: Array, domain: Array, own_variance: Array | float
@@ -160,7 +158,9 @@ class DomainReadouts:
         information = mixing @ self.solved[:, :n, :n] @ mixing.mT
         # One pass over the rows serves every variance.
         reading = np.moveaxis(mixing @ reading, -3, 0)
-        linear = _apply(reading.reshape(len(reading), -1, reading.shape[-1]), projection, domain)
+        linear = multiply_by(
+            domain, reading.reshape(len(reading), -1, reading.shape[-1]), projection
+        )
         shifts = np.moveaxis((information @ self.code_means[:, :, None])[..., 0], -2, 0)
         linear = linear.reshape(-1, *shifts.shape[1:]) + shifts.take(domain, axis=0)
         prior = self.readout.covariance[:n_targets, :n_targets]
@@ -171,12 +171,15 @@ class DomainReadouts:
         n, (n_targets, n_factors) = self.n_directions, self.readout.slopes.shape
         found = self.likelihood(projection, domain, own_variance)
         code_covariance = inverse(found.information + inverse(found.prior))
-        codes = _apply(code_covariance, found.linear, domain)
+        codes = multiply_by(domain, code_covariance, found.linear)
         taken, rest = self._mixing(own_variance) @ self.solved[:, :n, n:], -self.solved[:, n:, n:]
         effects = self.readout.slopes - np.pad(taken, [(0, 0), (0, 0), (n_targets, 0)])
-        mean, covariance = _apply(effects.mT, codes, domain), effects.mT @ code_covariance @ effects
+        mean, covariance = (
+            multiply_by(domain, effects.mT, codes),
+            effects.mT @ code_covariance @ effects,
+        )
         free = slice(n_targets, n_factors)
-        mean[:, free] += _apply(rest * self.on[:, None], projection[:, free], domain)
+        mean[:, free] += multiply_by(domain, rest * self.on[:, None], projection[:, free])
         mean[:, free] += (self.code_means[:, None] @ taken)[domain, 0]
         covariance[:, free, free] += rest
         return mean, covariance
@@ -189,26 +192,6 @@ class DomainReadouts:
         if self.square is not None:
             mixing[..., n_targets:] = spread * inverse(identity + spread * self.square)
         return mixing
-
-
-def _apply(matrices: Array, rows: Array, domain: Array) -> Array:
-    """Multiply each row by its domain's matrix: ``matrices[domain[i]] @ rows[i]``."""
-    out = np.empty((len(rows), matrices.shape[1]))
-    if out.size:
-        rows = np.ascontiguousarray(rows, matrices.dtype)
-        _multiply(np.ascontiguousarray(matrices), rows, domain, out)
-    return out
-
-
-@kernel(unroll=True, fastmath=REORDER)
-def _multiply(matrices: Array, rows: Array, domain: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        matrix, row = matrices[domain[i]], rows[i]
-        for k in range(len(matrix)):
-            total = 0.0
-            for v in range(len(row)):
-                total += matrix[k, v] * row[v]
-            out[i, k] = total
 
 
 def predictive_noise(loadings: Loadings) -> Array:

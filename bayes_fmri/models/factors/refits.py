@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.algebra import inverse, sum_by
 from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import Statistics, update_loadings
-from bayes_fmri.models.factors.pivots import inverse
 from bayes_fmri.models.factors.pooling import TargetPrior
-from bayes_fmri.models.factors.problem import FactorProblem, make_block, sum_by
+from bayes_fmri.models.factors.problem import FactorProblem, make_block
 from bayes_fmri.models.factors.readout import (
     CodeLikelihood,
     DomainReadouts,

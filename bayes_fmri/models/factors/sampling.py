@@ -1,10 +1,11 @@
 """A factor model's draws and checks, aligned with its fast path."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -12,6 +13,7 @@ import xarray as xr
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
+from bayes_fmri.data.labels import combine
 from bayes_fmri.inference.choices import ModelChoices
 from bayes_fmri.inference.results import Groups
 from bayes_fmri.inference.samplers import draw_predictive, draw_prior, log_density
@@ -26,21 +28,12 @@ from bayes_fmri.models.factors.trials import TrialRows
 
 @dataclass(frozen=True)
 class FactorSampling:
-    """The ``Sampleable`` of some voxels of a factor model.
-
-    Attributes
-    ----------
-    layout : DrawLayout
-    data : TrialRows for the explicit model, Scatter for the marginal one, or None for the prior
-    choices : ModelChoices
-    people : dict
-        The names of the input's domains, under the domain type by which they can be left out.
-    """
+    """The ``Sampleable`` of some voxels of a factor model."""
 
     layout: DrawLayout
-    data: TrialRows | Scatter | None
+    data: TrialRows | Scatter | None  # for the explicit model, the marginal one, or the prior
     choices: ModelChoices
-    people: dict[str, Array]
+    levels: dict[str, Array]  # each row's level of each domain type that can be left out
 
     @cached_property
     def model(self) -> Any:
@@ -112,38 +105,43 @@ class FactorSampling:
         return self.layout.masked(log_density(model, posterior, [v.name for v in model.free_RVs]))
 
     def log_likelihood(self, posterior: xr.Dataset, by: str | None) -> xr.DataArray:
-        """Of each trial under each draw, or of each domain."""
-        trials, rng = self.data, np.random.default_rng(0)
+        """Of each trial under each draw, or of each level of the domain type ``by``."""
+        trials = self.data
         assert isinstance(trials, TrialRows)
+        sets, labels = pd.factorize(self.levels[by][trials.numbers]) if by else (None, None)
         logp = None if self.choices.likelihood == "normal" else self._compile_logp()
-        names = [variable.name for variable in self.model.free_RVs]
-        draws = {name: np.concatenate(posterior[name].values) for name in names}
-        values = np.where(np.isnan(trials.values), np.nanmax(trials.values), trials.values)
-
-        def score(draw: dict[str, Array]) -> Array:
-            under = DrawLikelihood(self.layout, trials, draw)
-            if logp is None:
-                return under.by_person() if by else under.by_trial()
-            rest = [trials.scales * draw["sigma"], *(draw[name] for name in {"nu"} & set(draw))]
-            return under.by_trial_under(lambda mean: logp(values, mean, *rest), rng)
-
+        draws = {rv.name: np.concatenate(posterior[rv.name].values) for rv in self.model.free_RVs}
+        values, found = (
+            np.where(np.isnan(trials.values), np.nanmax(trials.values), trials.values),
+            [],
+        )
         with one_blas_thread():
-            count = len(draws["sigma"])
-            found = [score({name: draws[name][at] for name in names}) for at in range(count)]
+            for at in range(len(draws["sigma"])):
+                draw = {name: each[at] for name, each in draws.items()}
+                rest = [trials.scales * draw["sigma"], *(draw[name] for name in {"nu"} & set(draw))]
+                density = logp and partial(logp, values, rest)
+                found.append(DrawLikelihood(self.layout, trials, draw).log_densities(sets, density))
         coords: dict[str, Any] = {name: posterior[name].values for name in ("chain", "draw")}
-        coords[by or "trial"] = self.people[by][np.unique(trials.people)] if by else trials.numbers
+        coords[by or "trial"] = labels if by else trials.numbers
         return xr.DataArray(np.reshape(found, [*map(len, coords.values())]), coords, list(coords))
 
-    def check_log_likelihood(self, request: bool | str | None) -> None:
+    def check_log_likelihood(self, by: bool | str | None) -> None:
         """Refuse, before any sampling, a ``log_likelihood`` that cannot be given."""
-        if not isinstance(request, str):
+        if not isinstance(by, str) or not isinstance(trials := self.data, TrialRows):
             return
-        if request not in self.people or self.choices.likelihood != "normal":
-            raise ValueError(
-                f"log_likelihood={request!r} needs normal noise, common voxels and a domain type "
-                f"with one domain for each level: here {[*self.people] or 'none'}. Use "
-                "cross_validate instead."
-            )
+        if self.layout.own_voxels:
+            why = "a new person's own voxels have no loadings yet, so there is nothing to score"
+        elif by not in self.levels:
+            why = f"the domain types with several levels are {[*self.levels]}"
+        else:
+            pairs = combine(pd.factorize(self.levels[by][trials.numbers])[0], trials.unit)
+            if np.bincount(pairs).max() == 1:
+                return
+            why = f"stimuli tie the domains of one {by} to each other"
+        raise ValueError(
+            f"log_likelihood={by!r} cannot be given: {why}. Use log_likelihood=True to leave out "
+            "trials, or cross_validate."
+        )
 
     def replicate(self, posterior: xr.Dataset, rng: np.random.Generator) -> xr.DataArray:
         """Data like the examples, from each draw."""
@@ -162,9 +160,10 @@ class FactorSampling:
         return parts.model
 
     def _compile_logp(self) -> Any:
-        """The log density of values, given their means, their SDs and any further parameters."""
+        """The log density of values, given their SDs and any further parameters, and means."""
         parts = model_parts(self.layout, self.choices)
         with parts.model:
             family, further = parts.likelihood()
         inputs = [pt.dmatrix(), pt.dmatrix(), pt.dmatrix(), *(pt.dvector() for _ in further)]
-        return pytensor.function(inputs, pm.logp(family(*inputs[1:]), inputs[0]))
+        logp = pytensor.function(inputs, pm.logp(family(*inputs[1:]), inputs[0]))
+        return lambda values, rest, mean: logp(values, mean, *rest)

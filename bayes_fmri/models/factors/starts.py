@@ -4,16 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
-from sklearn.utils.extmath import randomized_range_finder
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel, map_threads
+from bayes_fmri.models.factors.algebra import leading_directions
 from bayes_fmri.models.factors.ascent import State
 from bayes_fmri.models.factors.link import TargetLink, blank_link
 from bayes_fmri.models.factors.loadings import initial_loadings
 from bayes_fmri.models.factors.problem import Block, FactorProblem
 
-_EXACT_UP_TO = 600
 # Components below the noise edge that get a chance, since a sparse factor can hide there.
 _SPARES = 2
 _ROTATION_VOXELS, _ROTATION_ROUNDS = 4000, 10
@@ -60,23 +59,6 @@ def starting_states(
     if link is None and max_factors and not np.isnan(problem.known).all():
         states.append(_start(problem, sketches, max_factors, link, direct=False))
     return states
-
-
-def leading_directions(data: Array, most: int) -> Array:
-    """Return an orthonormal basis, (n_rows, rank), of the top principal components' scores."""
-    rank = min(most, *data.shape)
-    if min(data.shape) > _EXACT_UP_TO:
-        basis = randomized_range_finder(data, size=rank + 10, n_iter=3, random_state=0)
-        return np.asarray(basis @ leading_directions(basis.T @ data, rank))
-    is_tall = len(data) > data.shape[1]
-    gram = data.T @ data if is_tall else data @ data.T
-    # Past a small share of the eigenvectors, it is quicker to find them all.
-    if 5 * rank > len(gram):
-        vectors = np.linalg.eigh(gram)[1][:, -rank:]
-    else:
-        top = (len(gram) - rank, len(gram) - 1)
-        vectors = linalg.eigh(gram, subset_by_index=top, check_finite=False)[1]
-    return np.asarray(np.linalg.qr(data @ vectors[:, ::-1])[0] if is_tall else vectors)
 
 
 def _sketch(block: Block, given: Array, max_factors: int) -> _Sketch:

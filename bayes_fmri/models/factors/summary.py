@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.models.factors.algebra import distinct_rows, scatter_root, split_by
 from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Table, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel
 from bayes_fmri.models.factors.parts import levelled_codes
-from bayes_fmri.models.factors.problem import distinct_rows, scatter_root, split_by, standardised
+from bayes_fmri.models.factors.problem import standardised
 
 # Up to this many voxels in all, a fit keeps their scatter matrices, so `sample` needs no rows.
 SUMMARY_VOXELS = 600

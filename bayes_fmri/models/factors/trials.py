@@ -13,36 +13,18 @@ from bayes_fmri.models.factors.summary import tied_codes
 
 @dataclass
 class TrialRows:
-    """Rows, and the units whose factor values they have: a stimulus's showing, or the row itself.
+    """Rows, and the units whose factor values they have."""
 
-    Attributes
-    ----------
-    values : ndarray, (n_trials, n_features)
-        NaN where missing, and on other subjects' own voxels.
-    numbers, domain, unit : ndarray of int, (n_trials,)
-        ``numbers`` are those of the rows that were passed, one table after another.
-    codes : ndarray, (n_trials, n_targets)
-        Zero without a target.
-    switches : ndarray, (n_trials, n_free)
-    scales : ndarray, (n_trials, 1)
-    group, labelled : ndarray, (n_units,)
-    whitened : ndarray, (n_units, n_targets)
-        The units' codes, in units of the target's noise.
-    people : ndarray of int, (n_trials,)
-        Each row's domain in the input, also where the model merged those.
-    """
-
-    values: Array
-    numbers: Array
-    domain: Array
-    unit: Array
-    codes: Array
-    switches: Array
-    scales: Array
-    group: Array
-    labelled: Array
-    whitened: Array
-    people: Array
+    values: Array  # (n_trials, n_features) NaN where missing, and on other subjects' own voxels
+    numbers: Array  # (n_trials,) among the rows that were passed, one table after another
+    domain: Array  # (n_trials,)
+    unit: Array  # (n_trials,)
+    codes: Array  # (n_trials, n_targets) zero without a target
+    switches: Array  # (n_trials, n_free)
+    scales: Array  # (n_trials, 1)
+    group: Array  # (n_units,)
+    labelled: Array  # (n_units,)
+    whitened: Array  # (n_units, n_targets) the codes, in units of the target's noise
 
     @classmethod
     def place(cls, layout: DrawLayout, tables: list[Table], positions: Array) -> "TrialRows":
@@ -59,7 +41,6 @@ class TrialRows:
         # A trial with none of these features is no observation, and would break az.loo.
         kept = np.flatnonzero(~np.isnan(values).all(axis=1))
         domain = positions[np.concatenate([table.domain for table in tables])][kept]
-        people = np.concatenate([t.domain if t.merged is None else t.merged for t in tables])
         codes = np.nan_to_num(known)
         return cls(
             values[kept],
@@ -72,7 +53,6 @@ class TrialRows:
             group,
             ~np.isnan(known[:, 0]),
             np.linalg.solve(layout.target_roots()[group], codes[:, :, None])[:, :, 0],
-            people[kept],
         )
 
     def coords(self) -> dict[str, Any]:
