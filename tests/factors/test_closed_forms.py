@@ -40,7 +40,7 @@ def test_the_readout_is_dense_gaussian_conditioning():
     own, domain = OwnEffect.of(codes, own_rows, np.zeros(9, int), 2), np.array([0, 1, 0])
     switches, code_means = np.array([switches, [True] * 5]), rng.normal(size=(2, 2))
     views = DomainReadouts(readout, switches, code_means, own)
-    means, covariances = views.factors(views.project(rows, domain), domain, own_variance=0.3)
+    means, covariances = views.factors(views.filters.apply(rows, domain), domain, own_variance=0.3)
 
     slopes, centred = np.linalg.solve(covariance[:2, :2], covariance[:2]), codes - codes.mean(0)
     on, ridge = loadings * switches[:, :, None], centred.T @ centred + np.eye(2) / 0.3
@@ -52,15 +52,18 @@ def test_the_readout_is_dense_gaussian_conditioning():
         np.testing.assert_allclose(covariances[d], spread, atol=1e-10)
 
 
-def test_stand_in_rows_take_the_same_steps_as_the_real_ones():
-    rng, domain = np.random.default_rng(0), np.repeat([0, 1, 2], [30, 50, 20])
-    factors = rng.normal(size=(100, 3))
-    codes = factors[:, :2] + rng.normal(size=(100, 2)) + rng.normal(size=(3, 2))[domain]
-    rows = factors @ rng.normal(size=(3, 12)) + rng.normal(size=(100, 12))
-    block = make_block(np.c_[rows, rows[:, 0]], domain, np.arange(100), np.ones(3))
+@pytest.mark.parametrize("n", [100, 400])
+def test_stand_in_rows_take_the_same_steps_as_the_real_ones(n):
+    rng, domain = np.random.default_rng(0), np.resize([0, 1, 2, 1, 0, 1], n)
+    factors = rng.normal(size=(n, 3))
+    codes = factors[:, :2] + rng.normal(size=(n, 2)) + rng.normal(size=(3, 2))[domain]
+    rows = factors @ rng.normal(size=(3, 12)) + rng.normal(size=(n, 12))
+    block = make_block(np.c_[rows, rows[:, 0]], domain, np.arange(n), np.ones(3))
     problem = FactorProblem([block], codes, [0 * codes])
-    assert len(problem.compressed.pattern) < 20
+    assert len(problem.compressed.pattern) < n / 5
     real = short = starting_states(problem, 5, None, 1)[0]
+    real.switches[1, 2] = not problem.compressed.keeps_domains_apart
+    assert real.switches.all() == (n == 100)
     for _ in range(4):
         real, short = solver.ascend(problem, real), solver.ascend(problem.compressed, short)
     assert short.objective == pytest.approx(real.objective, rel=1e-9)

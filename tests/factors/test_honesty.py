@@ -46,7 +46,46 @@ def test_a_few_trials_of_correlated_noise_earn_no_confidence(n_rows, cohort):
             )
         model.partial_fit({"s2": X[:n_rows]}, {"s2": y[:n_rows]})
         losses.append(log_loss(y[20:], model.predict_proba({"s2": X[20:]})["s2"]))
-    assert np.mean(losses) < np.log(4) + 0.35
+    assert np.mean(losses) < np.log(4) + 0.15
+
+
+def test_twenty_null_rows_earn_no_confidence():
+    y, losses = np.arange(220) % 2, []
+    for seed in range(30):
+        X = shared_noise(np.random.default_rng(seed), 220, n_voxels=30)
+        chances = SparseFactorClassifier().fit(X[:20], y[:20]).predict_proba(X[20:])
+        losses.append(log_loss(y[20:], chances))
+    assert np.mean(losses) < np.log(2) + 0.02
+
+
+def fit_with_gaps(gaps, seed):
+    """The first 80 voxels lack most values. Return what a fit says of one factor's loadings."""
+    rng, subject, model = np.random.default_rng(seed), np.arange(400) % 8, SparseFactorRegressor()
+    truth, factors = (
+        rng.normal(size=(2, 200)) * (rng.random((2, 200)) < 0.4),
+        rng.normal(size=(400, 2)),
+    )
+    X, y = factors @ truth + rng.normal(size=(400, 200)), factors[:, 0]
+    if gaps == "in later rows":
+        X[100:, :80] = np.nan
+        model.fit(X[:100], y[:100]).partial_fit(X[100:], y[100:])
+    else:
+        X[:, :80][rng.random((400, 80)) < 0.7 if gaps == "scattered" else subject > 1] = np.nan
+        model.fit(X, y, subject)
+    k = np.abs(model.loadings_.values @ truth[1]).argmax()
+    found, sd = model.loadings_.values[k], model.loadings_sd_.values[k]
+    errors = (found * np.sign(found @ truth[1]) - truth[1]) / sd
+    noise = np.diag(model.covariance()) - np.square(truth).sum(axis=0)
+    return truth[1], errors, model.inclusion_.values[k], noise
+
+
+@pytest.mark.parametrize("gaps", ["scattered", "by subject", "in later rows"])
+def test_the_loadings_of_voxels_with_gaps_are_as_sure_as_their_values_allow(gaps):
+    found = np.array([fit_with_gaps(gaps, seed) for seed in range(4)])
+    for truth, errors, inclusion, noise in np.split(found.swapaxes(0, 1), [80], axis=2):
+        assert 0.7 < np.sqrt(np.mean(errors[abs(truth) > 0.5] ** 2)) < 1.5
+        assert np.mean(truth[inclusion > 0.9] == 0) < 0.05
+        assert noise[truth == 0].mean() == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("n_rows", [3, 16])

@@ -12,6 +12,8 @@ from tests.saving.kinds import KINDS, record
 from tests.saving.make_saved_files import FOLDER
 from tests.saving.test_round_trip import differences
 
+REFITTED_FACTORS = ("own_voxels", "stimuli", "one_domain", "between_people", "missing")
+
 
 @pytest.fixture(scope="module", params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
 def folder(request, tmp_path_factory):
@@ -32,7 +34,7 @@ def latest():
 
 def is_learnt_again(kind, name, expected):
     """A further batch is calibrated, rescaled and given loadings by today's methods."""
-    whole = kind.endswith("_units") or kind in ("factor_own_voxels", "factor_stimuli")
+    whole = kind.endswith("_units") or kind.removeprefix("factor_") in REFITTED_FACTORS
     whole |= kind.startswith("normal") and kind not in ("normal_flat", "normal_schools")
     calibrated = name.endswith(("/predict_proba", "/predict", "/weights_"))
     is_decoder = kind.startswith(("gnb", "lda", "mixture"))

@@ -79,7 +79,7 @@ _VOXEL_SET = {
     "between": "between_variance",
     "population": "population_mean(voxel_or_target)",
 }
-_VOXELS = {"varying": "varies(feature)", "sd": "sd(voxel)"}
+_VOXELS = {"varying": "varies(feature)", "sd": "sd(voxel)", "present": "share_present(voxel)"}
 _LOADINGS = {
     "mean": "mean(factor, voxel)",
     "variance": "variance(factor, voxel)",
@@ -211,6 +211,7 @@ def _space_to_group(model: fitted.FactorModel, number: int, holder: Columns | No
 
 
 def _space_from_group(saved: Group) -> fitted.VoxelSet:
+    saved = {"share_present": np.ones(len(saved["sd"]))} | saved  # Format 1 has none.
     return fitted.VoxelSet(
         voxels=Voxels(**arguments(saved, _VOXELS)),
         loadings=Loadings(

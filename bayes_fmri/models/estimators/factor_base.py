@@ -24,7 +24,7 @@ from bayes_fmri.models.factors import sharing
 from bayes_fmri.models.factors.draws import DrawLayout
 from bayes_fmri.models.factors.fitting import fit_model
 from bayes_fmri.models.factors.inputs import Tables, joined, read_examples
-from bayes_fmri.models.factors.model import Domain, DomainConfidence, FactorModel, by_gaps
+from bayes_fmri.models.factors.model import Domain, DomainConfidence, FactorModel
 from bayes_fmri.models.factors.readout import DomainReadouts, Readout
 from bayes_fmri.models.factors.solver import AscentSettings
 from bayes_fmri.models.factors.summary import SUMMARY_VOXELS, Scatter, summarize
@@ -102,6 +102,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             if self.origins_:
                 self.origins_ = check_origins([*self.origins_, *examples.origins])
             self.summary_: Scatter | None = None
+            self._note(examples, positions)
             return self._finish(new)
 
     def transform(self, X: Any, domains: Any = None) -> Any:
@@ -261,10 +262,11 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             self.columns_, self.summary_ = examples.columns, None
             self.origins_ = check_origins(examples.origins if self.effects is None else [])
             self.batches_ = [*examples.digests().values()]
-            voxels = self._layout().voxels
+            voxels = [np.arange(len(space.voxels.sd)) for space in self.model_.spaces]
+            positions = np.arange(len(self.domains_))
             if sum(map(len, voxels)) <= SUMMARY_VOXELS:
-                positions = np.arange(len(self.domains_))
                 self.summary_ = summarize(self.model_, examples.tables, positions, voxels)
+            self._note(examples, positions)
             return self._finish(self.domains_)
 
     def _finish(self, added: list[Label]) -> Self:
@@ -285,7 +287,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.dict = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -293,6 +295,9 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
 
     def _learn_target(self, values: Array, domain: Array, classes: Any) -> Classes | Numbers:
         raise NotImplementedError
+
+    def _note(self, examples: Tables, positions: Array) -> None:
+        """Record what else a subclass learns from training rows."""
 
     def _settings(self) -> AscentSettings:
         limits: dict[str, tuple[Any, int]] = {
@@ -345,7 +350,12 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
             each, voxels = readouts[space]
             return finish((model.project(rows, domain, own, r, voxels) for r in each), domain, own)
 
-        return examples.like_input([by_gaps(table, infer) for table in examples.tables])
+        results = []
+        for table in examples.tables:
+            parts = table.by_gaps()
+            found = np.concatenate([infer(table.rows[at], table.domain[at]) for at in parts])
+            results.append(found[np.argsort(np.r_[tuple(parts)])] if parts[1:] else found)
+        return examples.like_input(results)
 
     def _predict(
         self,

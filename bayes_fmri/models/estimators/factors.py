@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
-from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -16,14 +15,14 @@ from sklearn.utils.validation import check_is_fitted
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.features import feature_names
-from bayes_fmri.models.calibration.adaptation import Adaptation, learn_shift, levels_of
+from bayes_fmri.models.calibration.adaptation import Adaptation, learn_shifts, levels_of
 from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores
 from bayes_fmri.models.calibration.studies import Studies
 from bayes_fmri.models.estimators.factor_base import SparseFactorModel
 from bayes_fmri.models.estimators.signatures import weights_image
 from bayes_fmri.models.factors.inputs import Table, Tables, joined
+from bayes_fmri.models.factors.maps import linear_maps, signature
 from bayes_fmri.models.factors.model import Domain, DomainConfidence
-from bayes_fmri.models.factors.signature import linear_maps, signature
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
 
@@ -32,11 +31,6 @@ class SparseFactorDecoder(SparseFactorModel):
 
     studies_: Studies | None = None
     adaptations_: dict[int, Adaptation] | None = None  # By set of voxels.
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.dict = True
-        return tags
 
     @property
     def weights_(self) -> Any:
@@ -86,7 +80,7 @@ class SparseFactorDecoder(SparseFactorModel):
             if is_personal and design.site_columns:
                 columns, is_personal = design.site_columns, False
             labels, codes = levels_of(design, columns)
-            offsets, scales = np.empty((len(labels), table.rows.shape[1])), np.empty(len(labels))
+            batches, gains = [], []
             for code, first in enumerate(np.unique(codes, return_index=True)[1]):
                 position, rows = positions[table.domain[first]], table.rows[codes == code]
                 domain = model.domains[position] if position >= 0 else model.new_domain()
@@ -94,10 +88,10 @@ class SparseFactorDecoder(SparseFactorModel):
                 if usual is not None:
                     units = usual.judge(rows, np.full(len(rows), domain.scale))[0]
                     gain = float(np.median(units)) / domain.scale
-                own = signature(model, domain, possible[first])
-                offsets[code], scale = learn_shift(rows / gain, own, is_personal)
-                scales[code] = scale * gain
-            found = Adaptation(columns, labels, offsets, scales)
+                batches.append((rows / gain, signature(model, domain, possible[first])))
+                gains.append(gain)
+            offsets, scales = learn_shifts(batches, is_personal)
+            found = Adaptation(columns, labels, offsets, scales * gains)
             adaptations[domain.space] = found.after(adaptations.get(domain.space))
         adapted = copy(self)
         adapted.adaptations_ = adaptations
@@ -122,18 +116,15 @@ class SparseFactorDecoder(SparseFactorModel):
         return replace(examples, tables=tables), positions
 
     def _space_of(self, table: Table, positions: Array) -> int:
-        return self.model_.domains[positions[table.domain[0]]].space if self.own_voxels_ else 0
+        return int(positions[table.domain[0]]) if self.own_voxels_ else 0
 
-    def _add(self, X: Any, y: Any, domains: Any, stimuli: Any) -> Self:
-        """``partial_fit``, after which labels have told these domains' offsets."""
-        SparseFactorModel.partial_fit(self, X, y, domains=domains, stimuli=stimuli)
-        if adaptations := dict(self.adaptations_ or {}):
-            examples, positions = super()._read(X, None, domains, None)
-            for table in examples.tables:
-                if own := adaptations.get(space := self._space_of(table, positions)):
-                    adaptations[space] = own.without(own.find(_design(table)))
-            self.adaptations_ = adaptations
-        return self
+    def _note(self, examples: Tables, positions: Array) -> None:
+        """Labels have now told these domains' offsets."""
+        adaptations = dict(self.adaptations_ or {})
+        for table in examples.tables if adaptations else ():
+            if own := adaptations.get(space := self._space_of(table, positions)):
+                adaptations[space] = own.without(own.find(_design(table)))
+        self.adaptations_ = adaptations or None
 
     def _linear(self, name: str) -> Any:
         """For a new domain on the common voxels, or a dict for the keys of a mapping."""
@@ -213,10 +204,6 @@ class SparseFactorRegressor(RegressorMixin, SparseFactorDecoder):  # type: ignor
     >>> model.predict_interval(X[:3]).shape
     (3, 2)
     """
-
-    @wraps(SparseFactorModel.partial_fit)
-    def partial_fit(self, X: Any, y: Any, *, domains: Any = None, stimuli: Any = None) -> Self:
-        return self._add(X, y, domains, stimuli)
 
     def predict(self, X: Any, domains: Any = None, *, posterior: Any = None) -> Any:
         """Predict the target.
@@ -335,8 +322,7 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorDecoder):  # type: ign
             return self._fit(X, y, domains, stimuli, classes)
         if classes is not None and set(classes) != set(self.classes_):
             raise ValueError(f"classes={classes!r} differs from the model's {self.classes_!r}.")
-        self._add(X, y, domains, stimuli)
-        return self._note_studies(X, y, domains) if self.studies_ else self
+        return super().partial_fit(X, y, domains=domains, stimuli=stimuli)
 
     def predict_log_proba(self, X: Any, domains: Any = None, *, posterior: Any = None) -> Any:
         """Return the logarithm of ``predict_proba``."""
@@ -367,14 +353,11 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorDecoder):  # type: ign
 
         return self._score(accuracy_score, self.predict(X, domains), y, sample_weight)
 
-    def _fit(self, X: Any, y: Any, domains: Any, stimuli: Any, classes: Any) -> Self:
-        return super()._fit(X, y, domains, stimuli, classes)._note_studies(X, y, domains)
-
-    def _note_studies(self, X: Any, y: Any, domains: Any) -> Self:
-        examples = self._read(X, y, domains, None)[0]
-        labels = [np.full(len(t.rows), None) if t.y is None else t.y for t in examples.tables]
-        self.studies_ = Studies.read(_joint_design(examples), joined(labels), self.studies_)
-        return self
+    def _note(self, examples: Tables, positions: Array) -> None:
+        super()._note(examples, positions)
+        if self.studies_ or not hasattr(self, "n_iter_"):  # The first fit decides.
+            labels = [np.full(len(t.rows), None) if t.y is None else t.y for t in examples.tables]
+            self.studies_ = Studies.read(_joint_design(examples), joined(labels), self.studies_)
 
     def _possible(self, examples: Tables) -> list[Array]:
         design, studies = _joint_design(examples), self.studies_

@@ -3,7 +3,7 @@
 Factors are ordered: the target's codes, any taken over from an earlier fit, then the free ones.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import betaln
@@ -21,17 +21,10 @@ _SWITCH_PRIOR = 0.1
 
 @dataclass
 class Scores:
-    """The Gaussian posterior of every unit's factors.
+    """The Gaussian posterior of every unit's factors."""
 
-    Attributes
-    ----------
-    mean : ndarray, (n_units, n_factors)
-    covariance : ndarray, (n_patterns, n_factors, n_factors)
-    entropy : float
-    """
-
-    mean: Array
-    covariance: Array
+    mean: Array  # (n_units, n_factors)
+    covariance: Array  # (n_patterns, n_factors, n_factors)
     entropy: float
 
     def moment(self, problem: FactorProblem, labelled_only: bool = False) -> Array:
@@ -49,26 +42,12 @@ class Scores:
 
 @dataclass
 class State:
-    """Where the ascent stands.
-
-    Attributes
-    ----------
-    loadings : list of Loadings
-        One per block.
-    link : TargetLink
-    switches : ndarray of bool, (n_domains, n_factors)
-        Which factors are on in each domain of a block that several share.
-    centres : ndarray, (n_domains, n_factors)
-        Each domain's mean factor values: its mean row is its offset plus loadings times these.
-    scores : Scores
-    statistics : list of Statistics
-    objective : float
-    """
+    """Where the ascent stands. Its lists have an entry for each block."""
 
     loadings: list[Loadings]
     link: TargetLink
-    switches: Array
-    centres: Array
+    switches: Array  # (n_domains, n_factors) which factors are on, where domains share a block
+    centres: Array  # (n_domains, n_factors) mean factor values
     scores: Scores = field(default_factory=lambda: Scores(np.empty(0), np.empty(0), 0.0))
     statistics: list[Statistics] = field(default_factory=list)
     objective: float = -np.inf
@@ -260,44 +239,17 @@ def _centre_scores(
     return values, centres, spread
 
 
-def select_factors(state: State, factors: Array, n_targets: int) -> State:
-    """Keep ``factors``, in that order. They begin with the target's."""
-    scores = state.scores
-    return replace(
-        state,
-        loadings=[loadings.select(factors) for loadings in state.loadings],
-        link=state.link.select(factors[n_targets:] - n_targets),
-        switches=state.switches[:, factors],
-        centres=state.centres[:, factors],
-        scores=replace(
-            scores,
-            mean=scores.mean[:, factors],
-            covariance=scores.covariance[:, factors][:, :, factors],
-        ),
-        statistics=[
-            replace(each, cross=each.cross[factors], square=each.square[np.ix_(factors, factors)])
-            for each in state.statistics
-        ],
-    )
-
-
-def flip_factors(state: State, signs: Array, n_targets: int) -> State:
-    """Multiply each factor, and its loadings, by 1 or -1."""
-    both, link, scores = np.outer(signs, signs), state.link, state.scores
-    weights = link.weights * signs[n_targets:]
-    uncertainty = link.uncertainty * both[n_targets:, n_targets:]
-    return replace(
-        state,
-        loadings=[loadings.rescaled(signs) for loadings in state.loadings],
-        link=replace(link, weights=weights, uncertainty=uncertainty),
-        centres=state.centres * signs,
-        scores=replace(scores, mean=scores.mean * signs, covariance=scores.covariance * both),
-        statistics=[
-            replace(
-                each,
-                cross=each.cross * signs[:, None].astype(each.cross.dtype),
-                square=each.square * both,
-            )
-            for each in state.statistics
-        ],
+def select_factors(state: State, factors: Array, signs: Array | None = None) -> State:
+    """Keep ``factors``, which begin with the target's, in that order and with those ``signs``."""
+    signs, scores = np.ones(len(factors)) if signs is None else signs, state.scores
+    both, n_targets = np.outer(signs, signs), len(state.link.noise)
+    means, spread = scores.mean[:, factors], scores.covariance[:, factors][:, :, factors]
+    return State(
+        [loadings.rescaled(signs, factors) for loadings in state.loadings],
+        state.link.select(factors[n_targets:] - n_targets, signs[n_targets:]),
+        state.switches[:, factors],
+        state.centres[:, factors] * signs,
+        Scores(means * signs, spread * both, scores.entropy),
+        [each.rescaled(signs, factors) for each in state.statistics],
+        state.objective,
     )

@@ -12,7 +12,7 @@ from bayes_fmri.models.factors.ascent import State, row_scores
 from bayes_fmri.models.factors.loadings import spike_share
 from bayes_fmri.models.factors.problem import FactorProblem
 
-_LEAST_ROWS = 20
+_LEAST_ROWS, _LEAST_VOXELS = 20, 3
 _STARTS, _DOMAINS = 4, 3
 # Denser factors are the principal components' to find.
 _MOST_DENSITY = 0.3
@@ -36,47 +36,27 @@ def add_factor(
     best = max((each for found in searched for each in found), key=lambda c: c.gain, default=None)
     if best is None or best.gain < 3 * least:
         return
-    grown = _with_copies(problem, state, np.zeros(1, int))
-    if best.domain is not None:
-        grown.switches[:, -1] = np.arange(problem.n_domains) == best.domain
-    chosen = best.loadings[best.loadings != 0]
-    for b, (block, loadings) in enumerate(zip(problem.blocks, grown.loadings, strict=True)):
+    n_factors, chosen = state.switches.shape[1], best.loadings[best.loadings != 0]
+    factors = np.append(np.arange(n_factors), 0)  # The new one starts as a copy of the first.
+    grown = [each.rescaled(np.ones(len(factors)), factors) for each in state.loadings]
+    for b, (block, loadings) in enumerate(zip(problem.blocks, grown, strict=True)):
         prior = loadings.prior
         loadings.mean[-1] = best.loadings / np.sqrt(loadings.precision) if b == best.block else 0
-        loadings.variance[-1] = 0
+        loadings.variance[-1], prior.pooled[-1] = 0, False
         prior.spike[-1] = spike_share(block.data.shape[1]) / max(block.dof, 1)
         prior.slab[-1], prior.density[-1] = np.mean(chosen**2), len(chosen) / len(best.loadings)
-    yield grown
-
-
-def free_target(problem: FactorProblem, state: State) -> Iterator[State]:
-    """Propose to pass the target's own loadings to new free factors."""
-    supported = np.any([each.supported[: problem.n_targets] for each in state.loadings], axis=0)
-    columns = np.flatnonzero(supported)
-    if len(columns):
-        grown = _with_copies(problem, state, columns)
-        for loadings in grown.loadings:
-            loadings.mean[columns], loadings.variance[columns] = 0, 0
-            loadings.prior.pooled[columns] = False
-        yield grown
-
-
-def _with_copies(problem: FactorProblem, state: State, columns: Array) -> State:
-    """Add a free factor with a copy of the loadings of each of ``columns``."""
-    n_factors, extra = state.switches.shape[1], [(0, 0), (0, len(columns))]
-    loadings = [each.select(np.append(np.arange(n_factors), columns)) for each in state.loadings]
-    for each in loadings:
-        each.prior.pooled[n_factors:] = False
-    link = state.link.padded(n_factors + len(columns) - problem.n_targets)
+    link = state.link.padded(n_factors + 1 - problem.n_targets)
     if problem.n_given == problem.n_targets:
-        link.relevance[-len(columns) :] = 1
-    switches = np.pad(state.switches, extra, constant_values=True)
-    return State(loadings, link, switches, np.pad(state.centres, extra))
+        link.relevance[-1] = 1
+    on = (np.arange(problem.n_domains) == best.domain) | (best.domain is None)
+    switches, centres = np.c_[state.switches, on], np.c_[state.centres, np.zeros(len(on))]
+    yield State(grown, link, switches, centres)
 
 
 def _search(problem: FactorProblem, state: State, b: int) -> list[_Candidate]:
     block, loadings, span = problem.blocks[b], state.loadings[b], problem.spans[b]
-    if block.dof < max(_LEAST_ROWS, 3 * loadings.active.sum()):
+    is_narrow = _MOST_DENSITY * block.data.shape[1] < _LEAST_VOXELS
+    if is_narrow or block.dof < max(_LEAST_ROWS, 3 * loadings.active.sum()):
         return []
     values = row_scores(problem, b, state.scores) * state.switches[span][block.domain]
     residual = block.centred(values).astype(block.data.dtype) @ loadings.mean
@@ -109,6 +89,6 @@ def _sparse_component(residual: Array) -> tuple[float, Array]:
     variance = np.maximum((length / norm) ** 2 / n_rows, 1)
     gain = n_rows / 2 * (variance - 1 - np.log(variance))
     gain -= size * (1 + np.log(n_voxels / np.maximum(size, 1)))
-    gain[(size < 3) | (size > _MOST_DENSITY * n_voxels)] = -np.inf
+    gain[(size < _LEAST_VOXELS) | (size > _MOST_DENSITY * n_voxels)] = -np.inf
     best = np.argmax(gain)
     return float(gain[best]), kept[best] / norm[best] * np.sqrt(variance[best] - 1)

@@ -13,7 +13,7 @@ from bayes_fmri.models.factors.pooling import TargetPrior
 from bayes_fmri.models.factors.readout import OwnEffect
 from bayes_fmri.models.factors.refits import NO_ROWS, LeftOutRows, Refits
 from bayes_fmri.models.factors.solver import AscentSettings
-from bayes_fmri.models.factors.targets import Classes, Numbers
+from bayes_fmri.models.factors.targets import Classes, Numbers, doubt_of_classes, error_ratios
 
 # Left-out rows that the pooled error is worth, beside a domain's own.
 _POOLED_ROWS = 20
@@ -21,17 +21,14 @@ _POOLED_ROWS = 20
 # the nats of left-out log loss that any such variance has to save.
 _OWN_VARIANCES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 30])
 _OWN_VARIANCE_COST = 3.0
-# Where nothing rises above the noise, left-out rows must earn any confidence.
-_GAIN_WITHOUT_FACTORS = 0.1
-# The rule of succession: n left-out rows cannot vouch for an error rate much below 1 / n, so the
-# class priors keep the weight of this many rows beside them.
-_DOUBTING_ROWS = 3
 # With fewer independent rows than this per factor, the factor values give away left-out targets.
 _ROWS_PER_FACTOR = 4
 # Whole new fits that are enough to calibrate a cohort of like domains.
 _FITS = 14
 # Rows of this many domains are enough to calibrate them all.
 _MOST_DOMAINS = 50
+# Folds within domains stop once they have left out this many rows.
+_ENOUGH_ROWS = 1500
 
 
 def own_variances_to_try(part: Part) -> Array:
@@ -70,9 +67,11 @@ def left_out_within(
         count = planner.n_independent + len(folds) - len(rows)
         crowded = count - len(block.means) < _ROWS_PER_FACTOR * active.sum()
         afresh = untied and crowded and bool(active[model.n_targets :].any())
+        sizes = np.bincount(folds + 1)[1:]
+        folds[folds > np.searchsorted(np.cumsum(sizes), _ENOUGH_ROWS)] = -1
     if afresh and cohort and not _is_small(len(folds), cohort):
         first = np.unique(folds[folds >= 0])[: -(-_FITS // len(cohort))]
-        folds = np.where(np.isin(folds, first), folds, -1)
+        folds[~np.isin(folds, first)] = -1
     own_variances, solving = own_variances_to_try(part), (common, settings) if afresh else None
     return refits.left_out(folds, part.codes, model.target.evidence, own_variances, solving)
 
@@ -89,34 +88,20 @@ def calibrate(
     Also return ``found`` with that variance's evidence alone, and its log loss.
     """
     truth = np.concatenate([own[each.rows] for each, own in zip(found, codes, strict=True)])
-    expected = (
-        1.0 if any(s.loadings.supported.any() for s in model.spaces) else _GAIN_WITHOUT_FACTORS
-    )
     count = min(len(truth), n_independent or len(truth))
-    inflation = 1 + _DOUBTING_ROWS / max(count, 1)
     if not count:
-        return Confidence(expected, inflation), found, 0.0
+        return Confidence(1.0, doubt_of_classes(0)), found, 0.0
     evidence = np.concatenate([each.evidence for each in found if len(each.rows)], axis=1)
-    weight, expected = count / len(truth), expected * count / (count + _POOLED_ROWS)
-    gains, losses = np.transpose([model.target.gain(e, truth, expected, weight) for e in evidence])
-    best = int(np.argmin(losses + _OWN_VARIANCE_COST * (own_variances > 0)))
-    if isinstance(model.target, Numbers):
-        inflation = _inflation(evidence[best], truth, gains[best], count)
-    calibration = Confidence(float(gains[best]), inflation, float(own_variances[best]), count)
+    tried = [model.target.calibrate(e, truth, _earned(count), count) for e in evidence]
+    best = int(np.argmin([each.loss for each in tried] + _OWN_VARIANCE_COST * (own_variances > 0)))
     found = [LeftOutRows(rows, each[[best]] if len(rows) else each) for rows, each in found]
-    return calibration, found, float(losses[best])
+    gain, inflation, loss = tried[best]
+    return Confidence(gain, inflation, float(own_variances[best]), count), found, loss
 
 
-def _inflation(evidence: Array, codes: Array, gain: float, count: int) -> float:
-    """A new row's squared error, over what the model expects, from ``count`` left-out rows.
-
-    The level and the gain were fitted to those rows: this is Akaike's final prediction error.
-    """
-    return float(np.mean(_error_ratios(evidence, codes, gain)) * (count + 2) / max(count - 2, 1))
-
-
-def _error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
-    return np.asarray((codes[:, 0] - gain * evidence[:, 0]) ** 2 / evidence[:, 1])
+def _earned(count: int) -> float:
+    """The prior mean of a gain, which few left-out rows cannot vouch for."""
+    return count / (count + _POOLED_ROWS)
 
 
 def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Confidence:
@@ -125,7 +110,8 @@ def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Confiden
     if len(part.scales) == 1:
         return model.known
     sampled, folds = _is_sampled(domain), np.full(len(domain), -1)
-    folds[sampled] = combine(domain[sampled]) % _n_folds(len(domain) * (len(part.scales) > 9))
+    n_folds = _n_folds(len(domain)) if len(part.scales) > 9 else 5
+    folds[sampled] = combine(domain[sampled]) % n_folds
     found = refits.left_out(folds, part.codes, model.target.evidence, np.zeros(1))
     return calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))[0]
 
@@ -159,13 +145,12 @@ def calibrate_if_small(model: FactorModel, space: int, part: Part, found: LeftOu
     if not _is_small(domain.count, [each.count for each in model.domains]):
         return
     if isinstance(target, Classes) and domain.labelled:
-        domain.inflation = 1 + _DOUBTING_ROWS / max(count, 1)
-    if count and model.known.gain:
-        truth, evidence = part.codes[found.rows], found.evidence[0]
-        gain, _ = target.gain(evidence, truth, model.known.gain * count / (count + _POOLED_ROWS))
-        domain.gain = gain / model.known.gain
-        if isinstance(target, Numbers):
-            domain.inflation = _inflation(evidence, truth, gain, count)
+        domain.inflation = doubt_of_classes(count)
+    if count and (pooled := model.known.gain):
+        gain, domain.inflation, _ = target.calibrate(
+            found.evidence[0], part.codes[found.rows], pooled * _earned(count), count
+        )
+        domain.gain = gain / pooled
 
 
 def make_domains(
@@ -179,7 +164,7 @@ def make_domains(
     totals = np.bincount(block.domain[labelled], codes[labelled, 0], n_domains)
     inflation, own = np.full(n_domains, known.inflation), None
     if isinstance(model.target, Numbers):
-        ratios = _error_ratios(found.evidence[0], part.codes[found.rows], known.gain)
+        ratios = error_ratios(found.evidence[0], part.codes[found.rows], known.gain)
         if n_domains > 1 or len(model.spaces) > 1:
             domain = block.domain[found.rows]
             excess = np.bincount(domain, ratios - known.inflation, n_domains)

@@ -11,11 +11,11 @@ from scipy.optimize import linear_sum_assignment
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.models.factors.maps import loadings_sd
 from bayes_fmri.models.factors.model import Domain, FactorModel
-from bayes_fmri.models.factors.readout import Readout, predictive_noise
+from bayes_fmri.models.factors.readout import Readout
 from bayes_fmri.models.factors.sharing import factor_names
 from bayes_fmri.models.factors.targets import excess_variance
-from bayes_fmri.models.factors.uncertainty import loadings_sd
 
 # Predictions average over at most this many evenly spaced draws.
 _MOST_DRAWS = 400
@@ -51,24 +51,12 @@ class FittedPriors(NamedTuple):
 
 @dataclass
 class DrawLayout:
-    """Some voxels of every space, side by side, under all the model's factors.
-
-    Attributes
-    ----------
-    model : FactorModel
-    names : list of ndarray
-        Every feature's name, for each space.
-    chosen : list of ndarray
-        The columns wanted of each space.
-    domains : list
-        The domains' names.
-    own_voxels : bool
-    """
+    """Some voxels of every space, side by side, under all the model's factors."""
 
     model: FactorModel
-    names: list[Array]
-    chosen: list[Array]
-    domains: list[Any]
+    names: list[Array]  # every feature's, for each space
+    chosen: list[Array]  # the columns wanted of each space
+    domains: list[Any]  # their names
     own_voxels: bool
 
     @cached_property
@@ -220,7 +208,7 @@ class DrawLayout:
         variables = {
             "loadings": (dims, self.gather([fit.mean for fit in fits]) * sd),
             "loadings_sd": (dims, self.gather(spread) * sd),
-            "sigma": ("feature", self.per_voxel([fit.precision**-0.5 for fit in fits]) * sd),
+            "sigma": ("feature", self.per_voxel([s.noise for s in self.model.spaces]) ** 0.5 * sd),
             "weights": (("group", "target", "factor"), self.weights()),
         }
         return xr.Dataset(variables, self.coords())
@@ -269,8 +257,8 @@ class DrawLayout:
         """The covariance between ``domain``'s voxels, from the fast path or the mean over draws."""
         space = self.model.spaces[domain.space]
         if posterior is None:
-            factors = self.model.readout(domain.space).covariance
-            draws = [(space.loadings.mean, predictive_noise(space.loadings), factors)]
+            readout = self.model.readout(domain.space)
+            draws = [(readout.loadings, readout.noise, readout.covariance)]
             voxels = self.voxels[domain.space]
         else:
             draws, voxels = self._draws(domain.space, posterior)

@@ -12,7 +12,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.factors.algebra import split_by
-from bayes_fmri.models.factors.ascent import State, flip_factors, select_factors
+from bayes_fmri.models.factors.ascent import State, block_statistics, select_factors
 from bayes_fmri.models.factors.confidence import (
     calibrate,
     calibrate_if_small,
@@ -22,9 +22,11 @@ from bayes_fmri.models.factors.confidence import (
     own_variances_to_try,
 )
 from bayes_fmri.models.factors.inputs import Tables, Ties, tie_rows, unit_codes
-from bayes_fmri.models.factors.model import FactorModel, Group, VoxelSet, population
+from bayes_fmri.models.factors.loadings import refitted
+from bayes_fmri.models.factors.model import FactorModel, Group, VoxelSet
 from bayes_fmri.models.factors.parts import Part, levelled_codes, make_problem, prepare
 from bayes_fmri.models.factors.pooling import pool_priors
+from bayes_fmri.models.factors.readout import shrink_means
 from bayes_fmri.models.factors.refits import Refits
 from bayes_fmri.models.factors.solver import Ascent, AscentSettings, scout, solve, threads_for
 from bayes_fmri.models.factors.targets import Classes, Numbers, excess_variance
@@ -69,7 +71,7 @@ def _fit(
 ) -> tuple[FactorModel, float]:
     """Return the model and its left-out log loss."""
     ties = tie_rows(examples.tables)
-    parts = prepare(examples, range(len(examples.tables)), ties, target, settings)
+    parts = prepare(examples, ties, target, settings.n_jobs)
     target = target.oriented([part.block for part in parts], [part.codes for part in parts])
     for part, table in zip(parts, examples.tables, strict=True):
         part.codes = levelled_codes(target, table, part.levels[part.block.domain])
@@ -144,22 +146,20 @@ def arrange(model: FactorModel, run: Ascent, alone: bool) -> tuple[State, Array]
     strength = sum(np.diag(each.information) for each in state.loadings)
     order = n_given + np.argsort(-np.asarray(strength)[n_given:], kind="stable")
     order = order[np.any([each.active[order] for each in state.loadings], axis=0)]
-    state = select_factors(state, np.append(np.arange(n_given), order), n_targets)
     skew = np.sum([(each.weighted * np.abs(each.mean)).sum(axis=1) for each in state.loadings], 0)
-    signs = np.where(skew < 0, -1.0, 1.0)
-    signs[:n_given] = 1
+    signs = np.append(np.ones(n_given), np.where(skew[order] < 0, -1, 1))
     numbers = model.n_factors + np.arange(len(order))
     if alone:
         reference = np.zeros((n_targets, model.n_factors))
         for group in model.groups:
             reference[:, group.factors[n_targets:]] += group.link.weights
-        agreement = state.link.weights.T @ reference[:, model.slots]
+        agreement = state.link.weights[:, order - n_targets].T @ reference[:, model.slots]
         ours, theirs = linear_sum_assignment(np.abs(agreement), maximize=True)
         fresh = np.setdiff1d(np.arange(len(order)), ours)
         numbers[fresh], numbers[ours] = numbers[: len(fresh)].copy(), np.take(model.slots, theirs)
         signs[n_given + ours] = np.where(agreement[ours, theirs] < 0, -1, 1)
         model.slots += numbers[fresh].tolist()
-    return flip_factors(state, signs, n_targets), numbers
+    return select_factors(state, np.append(np.arange(n_given), order), signs), numbers
 
 
 def add_group(model: FactorModel, run: Ascent, parts: list[Part], ties: Ties) -> list[Refits]:
@@ -198,11 +198,16 @@ def add_space(
 ) -> Refits:
     """Record block ``b`` of a finished run as a space of the model."""
     block, state = part.block, run.state
+    if part.reweighted is not None:
+        block.data[:], block.squares[:] = part.reweighted, np.square(part.reweighted).sum(axis=0)
+        state.statistics[b] = block_statistics(run.problem, b, state.scores, state.switches)[0]
+        state.loadings[b] = refitted(state.loadings[b], state.statistics[b], model.n_targets)
     means = block.voxels.standardise(block.means / part.scales[:, None])
     between = max(excess_variance(means, block.counts), 0.0)
     if isinstance(model.target, Numbers):  # A level from a few rows needs their mean row with it.
         between = max(between, model.target.between)
     refits = Refits(run.problem, state, b, means, between, borrowed)
+    centres = np.hstack([means, refits.centres[:, : model.n_targets]])
     model.spaces.append(
         VoxelSet(
             group,
@@ -213,7 +218,7 @@ def add_space(
             refits.moment,
             refits.count,
             between,
-            population(means, refits.centres[:, : model.n_targets], block.counts, between),
+            shrink_means(centres, block.counts, between)[1],
             part.usual,
         )
     )

@@ -1,16 +1,19 @@
-"""Filling missing training values from the other voxels of their row.
+"""Missing training values.
 
-A mean would shrink the loadings, so that complete rows are over-read, and each subject's gaps
-would show as factors of their own. The targets play no part, so left-out rows stay left out.
+Factors are sought in rows whose gaps are *filled* from the other voxels of their row, plus noise. A
+mean would shrink the loadings, and each subject's gaps would show as factors of their own. Filled
+values are no data, though, so the loadings are then fitted to *reweighted* rows: in a voxel with a
+share p of its values, residuals are divided by p where present and are zero elsewhere (Robins,
+Rotnitzky and Zhao 1994). That gives the estimates and errors of the present values alone, and 1 / p
+times their noise variance. The targets play no part, so left-out rows stay left out.
 """
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.algebra import leading_directions, sum_by
-from bayes_fmri.models.factors.inputs import Table
 
 _MOST_COMPONENTS = 40
 # Each pass admits components down to this share of the last pass's strength.
@@ -18,33 +21,41 @@ _DESCENT = 0.8
 _FINAL_PASSES = 6
 
 
-def filled(table: Table, fallback: Array | None = None) -> Table:
-    """Replace NaN. A domain that lacks a voxel altogether gets ``fallback`` or the others' mean."""
-    if not table.has_gaps:
-        return table
-    missing, domain = np.isnan(table.rows), np.unique(table.domain, return_inverse=True)[1]
-    rows = np.where(missing, 0, table.rows)
-    counts, sums = (sum_by(domain, each, int(domain.max()) + 1) for each in (~missing, rows))
-    if fallback is None:
-        fallback = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
-    means = np.where(counts > 0, sums / np.maximum(counts, 1), fallback).astype(rows.dtype)
+class Gaps(NamedTuple):
+    """Complete rows, (n_rows, n_features), in two forms with the same domain means."""
+
+    filled: Array
+    reweighted: Array
+    present: Array  # (n_features,) each voxel's share of values
+
+
+def fill_gaps(values: Array, domain: Array, scales: Array) -> Gaps:
+    """Complete rows in units of ``scales``. A domain that lacks a voxel gets the others' mean."""
+    missing, units = np.isnan(values), scales.astype(values.dtype)[domain, None]
+    rows = np.where(missing, 0, values / units)
+    counts, sums = (sum_by(domain, each, len(scales)) for each in (~missing, rows))
+    present = np.maximum(counts.sum(axis=0), 1)
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum(axis=0) / present)
+    means = means.astype(rows.dtype)
     rows -= means[domain]
     rows[missing] = 0
-    present = np.maximum(counts.sum(axis=0), 1)
     sd = np.sqrt(np.einsum("iv,iv->v", rows, rows, dtype=float) / present)
     # A constant voxel's mean can be a rounding error away from its value.
-    varying = sd > 1e-14 * np.abs(means).max(axis=0)
-    rows /= np.where(varying, sd, np.inf)
-    gappy = np.flatnonzero(missing.any(axis=0))
-    missing = missing[:, gappy]
+    sd[sd <= 1e-14 * np.abs(means).max(axis=0)] = 0
+    rows /= np.where(sd, sd, np.inf)
+    gappy, shares = np.flatnonzero(missing.any(axis=0)), present / len(rows)
+    missing, counts = missing[:, gappy], np.maximum(counts[:, gappy], 1)
     fitted = _low_rank(rows, gappy, missing)
-    # Without noise of its own, a voxel with many gaps would pass for a precise one.
-    noise = np.sqrt(np.sum((rows[:, gappy] - fitted) ** 2, axis=0, where=~missing) / present[gappy])
-    fitted += noise * np.random.default_rng(0).standard_normal(fitted.shape, rows.dtype)
-    guess = fitted * (sd * varying)[gappy] + means[:, gappy][domain]
-    rows[:] = table.rows
-    rows[:, gappy] = np.where(missing, guess, rows[:, gappy])
-    return replace(table, rows=rows, has_gaps=False)
+    residual = np.where(missing, 0, rows[:, gappy] - fitted)
+    fitted += (sum_by(domain, residual, len(scales)) / counts)[domain]
+    residual = np.where(missing, 0, rows[:, gappy] - fitted)
+    noise = np.random.default_rng(0).standard_normal(fitted.shape, rows.dtype) * missing
+    noise *= np.sqrt(np.square(residual).sum(axis=0) / present[gappy])
+    noise -= (sum_by(domain, noise, len(scales)) / np.bincount(domain)[:, None])[domain]
+    found = Gaps(values.copy(), values.copy(), shares)
+    for complete, rest in zip(found, (residual + noise, residual / shares[gappy]), strict=False):
+        complete[:, gappy] = ((fitted + rest) * sd[gappy] + means[:, gappy][domain]) * units
+    return found
 
 
 def _low_rank(rows: Array, gappy: Array, missing: Array) -> Array:

@@ -1,7 +1,7 @@
 """Reading the two forms of input: one table for all domains, or a mapping with a table each."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from bayes_fmri.data.domains import Effects, Label, Origin, domain_names
 from bayes_fmri.data.features import check_features, refuse_infinity
 from bayes_fmri.data.groupings import Target
 from bayes_fmri.data.labels import check_row_order, encode, index_columns
-from bayes_fmri.models.factors.algebra import split_by
+from bayes_fmri.models.factors.algebra import distinct_rows, split_by, sum_by
 from bayes_fmri.models.factors.problem import some_voxels
 
 
@@ -27,33 +27,24 @@ class Columns(Estimator):
 
 @dataclass
 class Table:
-    """Rows on one set of voxels.
+    """Rows on one set of voxels."""
 
-    Attributes
-    ----------
-    rows : ndarray, (n_rows, n_features)
-    domain : ndarray of int, (n_rows,)
-        Positions in ``Tables.labels``.
-    y, stimuli : ndarray, (n_rows,), or None
-    has_gaps : bool
-        Whether some values are NaN.
-    design : StudyDesign, or None if the rows have no labels
-    merged : ndarray of int, (n_rows,), or None
-        Each row's own domain, where all were taken as one.
-    """
-
-    rows: Array
-    domain: Array
+    rows: Array  # (n_rows, n_features)
+    domain: Array  # (n_rows,) positions in ``Tables.labels``
     y: Array | None
     stimuli: Array | None
-    has_gaps: bool
+    has_gaps: bool  # whether some values are NaN
     design: StudyDesign | None = None
-    merged: Array | None = None
+    merged: Array | None = None  # (n_rows,) each row's own domain, where all were taken as one
 
     def take(self, at: Array) -> "Table":
         """Keep the rows ``at``."""
         y, stimuli = (None if each is None else each[at] for each in (self.y, self.stimuli))
         return Table(self.rows[at], self.domain[at], y, stimuli, self.has_gaps)
+
+    def by_gaps(self) -> Sequence[Array | slice]:
+        """The sets of rows that lack the same voxels."""
+        return split_by(distinct_rows(np.isnan(self.rows))[1]) if self.has_gaps else [slice(None)]
 
     def by_domain(self) -> dict[int, Array]:
         """Each domain's row numbers."""
@@ -62,27 +53,14 @@ class Table:
 
 @dataclass
 class Tables:
-    """One call's input.
+    """One call's input."""
 
-    Attributes
-    ----------
-    tables : list of Table
-        One, or one per key in the order of ``labels``.
-    effects : Effects
-    labels : list of tuple
-    keys : list, or None unless the input was a mapping
-    columns : dict
-        The ``Columns`` of each key's label.
-    origins : list of tuple
-        Each domain's study or site, where that is not among the effects.
-    """
-
-    tables: list[Table]
+    tables: list[Table]  # one, or one per key in the order of ``labels``
     effects: Effects
     labels: list[Label]
-    keys: list[Any] | None
-    columns: dict[Label, Columns]
-    origins: list[Origin]
+    keys: list[Any] | None  # of a mapping
+    columns: dict[Label, Columns]  # of a mapping's tables
+    origins: list[Origin]  # each domain's study or site, where that is not among the effects
 
     def like_input(self, values: list[Any]) -> Any:
         """Return one result per table, in the form in which the tables came."""
@@ -150,12 +128,9 @@ def _read_mapping(
             continue
         if not isinstance(other, Mapping):
             raise ValueError(f"X is a mapping, so {name} must be one too, with the keys {keys}.")
-        lacking, extra = [k for k in keys if k not in other], [k for k in other if k not in X]
-        if lacking or extra:
-            problems = [f"{name} lacks {lacking}"] * bool(lacking) + [f"X lacks {extra}"] * bool(
-                extra
-            )
-            raise ValueError(f"X and {name} must have the same keys, but {' and '.join(problems)}.")
+        lacking = {name: [k for k in keys if k not in other], "X": [k for k in other if k not in X]}
+        if problem := " and ".join(f"{one} lacks {own}" for one, own in lacking.items() if own):
+            raise ValueError(f"X and {name} must have the same keys, but {problem}.")
     labels = [key if isinstance(key, tuple) else (key,) for key in keys]
     if effects is None:
         effects = "subject" if len(labels[0]) == 1 else "study/subject"
@@ -206,24 +181,17 @@ def _describe(effects: Effects, label: Label) -> str:
 
 def joined(parts: list[Array]) -> Array:
     """Concatenate labels without turning numbers into text."""
+    if len({part.dtype for part in parts}) == 1 and parts[0].dtype.kind in "biuf":
+        return np.concatenate(parts)
     return np.asarray(pd.concat([pd.Series(part) for part in parts if len(part)]).infer_objects())
 
 
 @dataclass
 class Ties:
-    """Which rows share their factor values: the n-th showing of a stimulus in each domain.
+    """Which rows share their factor values: the n-th showing of a stimulus in each domain."""
 
-    Attributes
-    ----------
-    units : list of ndarray
-        For each table, each row's unit.
-    keys : list of tuple
-        The (stimulus, showing) of the first units. Later ones are rows without a stimulus.
-    n_units : int
-    """
-
-    units: list[Array]
-    keys: list[tuple[Any, int]]
+    units: list[Array]  # for each table, each row's unit
+    keys: list[tuple[Any, int]]  # (stimulus, showing) of the first units; later ones have none
     n_units: int
 
 
@@ -232,20 +200,13 @@ def tie_rows(tables: list[Table]) -> Ties:
     domain = np.concatenate([table.domain for table in tables])
     units = np.full(len(domain), -1)
     keys: list[tuple[Any, int]] = []
-    given = [table.stimuli for table in tables if table.stimuli is not None]
-    if any(pd.notna(ids).any() for ids in given):
-        named = np.concatenate(
-            [
-                np.zeros(len(t.rows), bool) if t.stimuli is None else pd.notna(t.stimuli)
-                for t in tables
-            ]
-        )
+    given = [np.full(len(t.rows), np.nan) if t.stimuli is None else t.stimuli for t in tables]
+    if (named := np.concatenate([pd.notna(ids) for ids in given])).any():
         names, stimulus = encode(joined([ids[pd.notna(ids)] for ids in given]), "stimulus ids")
         showing = pd.Series(stimulus).groupby([domain[named], stimulus]).cumcount().to_numpy()
         used, units[named] = np.unique(showing * len(names) + stimulus, return_inverse=True)
-        keys = list(
-            zip(names[used % len(names)].tolist(), (used // len(names)).tolist(), strict=True)
-        )
+        showings, ids = np.divmod(used, len(names))
+        keys = list(zip(names[ids].tolist(), showings.tolist(), strict=True))
     n_units = len(keys) + int(np.sum(units < 0))
     units[units < 0] = np.arange(len(keys), n_units)
     return Ties(np.split(units, np.cumsum([len(t.rows) for t in tables])[:-1]), keys, n_units)
@@ -255,9 +216,8 @@ def unit_codes(ties: Ties, codes: list[Array]) -> tuple[Array, list[Array]]:
     """Return each unit's mean target code, NaN if it has none, and each row's distance from it."""
     stacked, units = np.vstack(codes), np.concatenate(ties.units)
     labelled = ~np.isnan(stacked[:, 0])
-    sums = np.zeros((ties.n_units, stacked.shape[1]))
-    np.add.at(sums, units[labelled], stacked[labelled])
-    counts = np.bincount(units[labelled], minlength=ties.n_units)[:, None]
+    sums = sum_by(units, np.where(labelled[:, None], stacked, 0.0), ties.n_units)
+    counts = np.bincount(units, labelled, ties.n_units)[:, None]
     known = sums / np.where(counts > 0, counts, np.nan)
     return known, [
         np.nan_to_num(own - known[at]) for own, at in zip(codes, ties.units, strict=True)

@@ -15,21 +15,12 @@ from bayes_fmri.models.factors.algebra import inverse, pivot
 
 @dataclass
 class TargetLink:
-    """The approximate posterior of the target's regression.
+    """The approximate posterior of the target's regression."""
 
-    Attributes
-    ----------
-    weights : ndarray, (n_targets, n_free)
-    uncertainty : ndarray, (n_free, n_free)
-        Posterior covariance of a row of weights, relative to the noise.
-    noise : ndarray, (n_targets, n_targets)
-    relevance : ndarray, (n_free,)
-    """
-
-    weights: Array
-    uncertainty: Array
-    noise: Array
-    relevance: Array
+    weights: Array  # (n_targets, n_free)
+    uncertainty: Array  # (n_free, n_free) covariance of a row of weights, relative to the noise
+    noise: Array  # (n_targets, n_targets)
+    relevance: Array  # (n_free,)
 
     def precision(self) -> Array:
         """Expected joint precision of the target and the free factors."""
@@ -51,12 +42,11 @@ class TargetLink:
         joint[:n_targets, :n_targets] += self.noise * (1 + np.trace(self.uncertainty))
         return np.asarray(joint)
 
-    def select(self, factors: Array) -> "TargetLink":
-        """Keep the free ``factors``, in that order."""
-        uncertainty = self.uncertainty[np.ix_(factors, factors)]
-        return TargetLink(
-            self.weights[:, factors], uncertainty, self.noise, self.relevance[factors]
-        )
+    def select(self, factors: Array, signs: Array | float = 1.0) -> "TargetLink":
+        """Keep the free ``factors``, in that order and with those ``signs``."""
+        uncertainty = self.uncertainty[factors][:, factors] * np.outer(signs, signs)
+        weights = self.weights[:, factors] * signs
+        return TargetLink(weights, uncertainty, self.noise, self.relevance[factors])
 
     def padded(self, n_free: int) -> "TargetLink":
         """Add factors that the target does not depend on, up to ``n_free``."""

@@ -26,65 +26,51 @@ _NOISE_SHAPE = 1.0
 
 @dataclass
 class Statistics:
-    """All that the loadings need of the rows, given the factors.
+    """All that the loadings need of the rows, given the factors."""
 
-    Attributes
-    ----------
-    cross : ndarray, (n_factors, n_voxels)
-    square : ndarray, (n_factors, n_factors)
-    voxel_squares : ndarray, (n_voxels,)
-    dof : float
-    """
-
-    cross: Array
-    square: Array
-    voxel_squares: Array
+    cross: Array  # (n_factors, n_voxels)
+    square: Array  # (n_factors, n_factors)
+    voxel_squares: Array  # (n_voxels,)
     dof: float
+
+    def rescaled(self, scale: Array, factors: Array | slice = slice(None)) -> "Statistics":
+        """Keep ``factors``, with their values multiplied by ``scale``."""
+        cross = self.cross[factors] * scale[:, None].astype(self.cross.dtype)
+        square = self.square[factors][:, factors] * np.outer(scale, scale)
+        return Statistics(cross, square, self.voxel_squares, self.dof)
+
+    def reweighted(self, loadings: Array, weights: Array) -> "Statistics":
+        """Multiply each voxel's residuals around ``loadings`` by its weight."""
+        fitted = self.square @ loadings
+        rest = self.cross - fitted
+        explained, shared = (np.sum(loadings * each, axis=0) for each in (fitted, 2 * rest))
+        squares = explained + weights * shared
+        squares += weights**2 * (self.voxel_squares - explained - shared)
+        return Statistics(fitted + weights * rest, self.square, squares, self.dof)
 
 
 @dataclass
 class LoadingPrior:
-    """A block's hyperparameters.
+    """A block's hyperparameters."""
 
-    Attributes
-    ----------
-    spike, slab, density : ndarray, (n_factors,)
-    pooled : ndarray of bool, (n_factors,)
-        Factors whose prior comes from all domains, and so is not updated from this block.
-    noise_shape : float
-    noise_rate : ndarray, (n_voxels,)
-        One rate in the input's units, so one per standardised voxel.
-    """
-
-    spike: Array
-    slab: Array
-    density: Array
-    pooled: Array
+    spike: Array  # (n_factors,)
+    slab: Array  # (n_factors,)
+    density: Array  # (n_factors,)
+    pooled: Array  # (n_factors,) whether the prior is all domains', and not updated from this block
     noise_shape: float
-    noise_rate: Array
+    noise_rate: Array  # (n_voxels,)
 
 
 @dataclass
 class Loadings:
-    """The approximate posterior of one block, in standardised units.
+    """The approximate posterior of one block, in standardised units."""
 
-    Attributes
-    ----------
-    mean, variance, inclusion : ndarray, (n_factors, n_voxels)
-    precision : ndarray, (n_voxels,)
-        Posterior mean of the noise precision.
-    evidence : ndarray, (n_factors,)
-        Log Bayes factor of each factor's loadings against none, given the factor's values.
-    active : ndarray of bool, (n_factors,)
-    prior : LoadingPrior
-    """
-
-    mean: Array
-    variance: Array
-    inclusion: Array
-    precision: Array
-    evidence: Array
-    active: Array
+    mean: Array  # (n_factors, n_voxels)
+    variance: Array  # (n_factors, n_voxels)
+    inclusion: Array  # (n_factors, n_voxels)
+    precision: Array  # (n_voxels,) of the noise
+    evidence: Array  # (n_factors,) log Bayes factor against no loadings, given the factor's values
+    active: Array  # (n_factors,)
     prior: LoadingPrior
 
     @property
@@ -104,18 +90,20 @@ class Loadings:
         """Whether each factor's loadings rise above the noise."""
         return np.asarray(self.evidence > factor_cost(self.mean.shape[1]))
 
-    def select(self, factors: Array) -> "Loadings":
-        """Keep ``factors``, in that order."""
-        names = ("spike", "slab", "density", "pooled")
-        prior = replace(self.prior, **{name: getattr(self.prior, name)[factors] for name in names})
-        names_here = ("mean", "variance", "inclusion", "evidence", "active")
-        return replace(self, prior=prior, **{n: getattr(self, n)[factors] for n in names_here})
-
-    def rescaled(self, scale: Array) -> "Loadings":
-        """Multiply each factor's mean loadings, and their prior, by ``scale``."""
-        spike, slab = self.prior.spike * scale**2, self.prior.slab * scale**2
-        mean = self.mean * scale[:, None].astype(self.mean.dtype)
-        return replace(self, mean=mean, prior=replace(self.prior, spike=spike, slab=slab))
+    def rescaled(self, scale: Array, factors: Array | slice = slice(None)) -> "Loadings":
+        """Keep ``factors``, with their mean loadings and their prior multiplied by ``scale``."""
+        old = self.prior
+        spike, slab = old.spike[factors] * scale**2, old.slab[factors] * scale**2
+        density, pooled = old.density[factors], old.pooled[factors]
+        return Loadings(
+            self.mean[factors] * scale[:, None].astype(self.mean.dtype),
+            self.variance[factors],
+            self.inclusion[factors],
+            self.precision,
+            self.evidence[factors],
+            self.active[factors],
+            LoadingPrior(spike, slab, density, pooled, old.noise_shape, old.noise_rate),
+        )
 
 
 def spike_share(n_voxels: int) -> float:
@@ -159,20 +147,8 @@ def update_loadings(
 ) -> tuple[Loadings, float]:
     """Update each factor's loadings and prior in turn, then the noise.
 
-    Parameters
-    ----------
-    old : Loadings
-    statistics : Statistics
-    n_targets : int
-        The first factors, the target's, are never switched off.
-    rounds : int
-        Updates of each factor's slab and density; 0 holds them.
-
-    Returns
-    -------
-    loadings : Loadings
-    objective : float
-        This block's part of the evidence lower bound.
+    The first ``n_targets`` factors are never switched off. Slab and density are updated ``rounds``
+    times. The float is this block's part of the evidence lower bound.
     """
     n_voxels = old.mean.shape[1]
     prior = replace(old.prior, slab=old.prior.slab.copy(), density=old.prior.density.copy())
@@ -199,6 +175,13 @@ def update_loadings(
     )
     loadings = Loadings(mean, variance, inclusion, shape / rate, evidence, active, prior)
     return loadings, float(objective)
+
+
+def refitted(loadings: Loadings, statistics: Statistics, n_targets: int) -> Loadings:
+    """Let ``loadings`` settle on new ``statistics``."""
+    for _ in range(10):
+        loadings, _ = update_loadings(loadings, statistics, n_targets, rounds=2)
+    return loadings
 
 
 def partial_products(loadings: Loadings, statistics: Statistics) -> Array:

@@ -21,7 +21,8 @@ def marginal_model(layout: DrawLayout, summary: Scatter, choices: ModelChoices) 
     parts, sd = model_parts(layout, choices), layout.sd
     with parts.model as model:
         sigma, loadings, _ = add_parameters(parts, layout)
-        standard = loadings / sd, (sd / sigma) ** 2, model["weights"]
+        present = layout.per_voxel([space.voxels.present for space in layout.model.spaces])
+        standard = loadings / sd, present * (sd / sigma) ** 2, model["weights"]
         pm.Potential("likelihood", _log_likelihood(layout, summary, *standard))
     return parts.finish()
 

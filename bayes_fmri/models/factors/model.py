@@ -1,6 +1,5 @@
 """A fitted factor model as plain data, and its predictions."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,139 +8,85 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.models.calibration.units import UsualExamples
-from bayes_fmri.models.factors.algebra import distinct_rows, split_by
-from bayes_fmri.models.factors.inputs import Table
 from bayes_fmri.models.factors.link import TargetLink
 from bayes_fmri.models.factors.loadings import Loadings, Statistics
 from bayes_fmri.models.factors.pooling import TargetPrior
-from bayes_fmri.models.factors.problem import Voxels, standardised
+from bayes_fmri.models.factors.problem import Voxels
 from bayes_fmri.models.factors.readout import (
     DomainReadouts,
+    Filters,
     OwnEffect,
     Readout,
     factor_covariance,
-    shrink_means,
 )
 from bayes_fmri.models.factors.refits import usual_switches
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
-_CHUNK_VALUES = 100_000
+_CHUNK_VALUES = 400_000
 
 
 @dataclass
 class Group:
-    """Domains that were solved together, and so have their factors in common.
+    """Domains that were solved together, and so have their factors in common."""
 
-    Attributes
-    ----------
-    factors : ndarray of int
-        The model's number for each of the group's factors; the target's come first.
-    link : TargetLink
-    moment, count : ndarray and float
-        The factors' second moment summed over labelled rows, and the number of those.
-    stimuli : list of tuple
-        The (stimulus, showing) pairs that the group has seen.
-    scores : ndarray, (n_stimuli, n_factors)
-        Their factor values, which a new domain can be tied to.
-    """
-
-    factors: Array
+    factors: Array  # (n_factors,) the model's number for each; the target's come first
     link: TargetLink
-    moment: Array
-    count: float
-    stimuli: list[tuple[Any, int]]
-    scores: Array
+    moment: Array  # (n_factors, n_factors) summed over labelled rows
+    count: float  # of those rows
+    stimuli: list[tuple[Any, int]]  # the (stimulus, showing) pairs that the group has seen
+    scores: Array  # (n_stimuli, n_factors) their factor values, which a new domain can be tied to
 
 
 @dataclass
 class VoxelSet:
-    """One set of voxels and its loadings.
-
-    Attributes
-    ----------
-    group : int
-    factors : ndarray of int
-        Its group's factors, then any that it brought when it was added.
-    voxels, loadings, statistics
-    moment, count : ndarray and float
-        As in ``Group``, for this space's link.
-    between : float
-        Variance of its domains' offsets, relative to the variance within a domain.
-    population : ndarray, (n_voxels + n_targets,)
-        The standardised mean row and the mean target code of a typical domain.
-    usual : UsualExamples or None
-    """
+    """One set of voxels and its loadings. ``moment`` and ``count`` are as in ``Group``."""
 
     group: int
-    factors: Array
+    factors: Array  # its group's, then any that it brought when it was added
     voxels: Voxels
     loadings: Loadings
     statistics: Statistics
     moment: Array
     count: float
-    between: float
-    population: Array
+    between: float  # the variance of its domains' offsets, relative to that within a domain
+    population: Array  # (n_voxels + n_targets,) a typical domain's mean row and mean code
     usual: UsualExamples | None
+
+    @property
+    def noise(self) -> Array:
+        """Each voxel's noise variance where it is present, standardised."""
+        return np.asarray(self.voxels.present / self.loadings.precision)
 
 
 @dataclass
 class Domain:
-    """What is a domain's own.
-
-    Attributes
-    ----------
-    space : int
-    switches : ndarray of bool, (n_factors,)
-    scale : float
-        What its rows are divided by: 1 unless its units are plainly not the others'.
-    count : int
-    mean, centre : ndarray, (n_voxels,) and (n_factors,)
-        Its mean row, standardised, and its mean factor values.
-    level : float
-        Its mean of a continuous target, in standard units and shrunk towards zero.
-    labelled, total : int and float
-        The number and the sum of its targets.
-    inflation : float
-        See ``Confidence``.
-    own : OwnEffect, or None unless its target loadings depart from common ones
-        Of its rows less the population's mean row.
-    gain : float
-        Its own factor on ``Confidence.gain``.
-    """
+    """What is a domain's own. Rows and targets are standardised."""
 
     space: int
-    switches: Array
-    scale: float
+    switches: Array  # (n_factors,)
+    scale: float  # what its rows are divided by: 1 unless its units are plainly not the others'
     count: int
-    mean: Array
-    centre: Array
-    level: float = 0.0
-    labelled: int = 0
-    total: float = 0.0
-    inflation: float = 1.0
-    own: OwnEffect | None = None
-    gain: float = 1.0
+    mean: Array  # (n_voxels,)
+    centre: Array  # (n_factors,) its mean factor values
+    level: float = 0.0  # its mean of a continuous target, shrunk towards zero
+    labelled: int = 0  # the number of its targets
+    total: float = 0.0  # their sum
+    inflation: float = 1.0  # see ``Confidence``
+    own: OwnEffect | None = None  # of its rows less the population's, if target loadings depart
+    gain: float = 1.0  # its own factor on ``Confidence.gain``
 
 
 @dataclass
 class Confidence:
-    """What left-out rows showed.
+    """What ``count`` left-out rows showed.
 
-    Attributes
-    ----------
-    gain : float
-        The factor on predictions of a number, or on the log likelihoods of classes.
-    inflation : float
-        Squared error of a number's predictions, over what the model expected. Class
-        probabilities get the weight ``1 / inflation``, and the class priors the rest.
-    own_variance : float
-        See ``DomainReadouts.likelihood``.
-    count : int
+    ``inflation`` is the squared error of a number's predictions, over what the model expected.
+    Class probabilities get the weight ``1 / inflation``, and the class priors the rest.
     """
 
-    gain: float = 1.0
+    gain: float = 1.0  # the factor on predictions of a number, or on classes' log likelihoods
     inflation: float = 1.0
-    own_variance: float = 0.0
+    own_variance: float = 0.0  # see ``DomainReadouts.likelihood``
     count: int = 0
 
 
@@ -156,33 +101,17 @@ class DomainConfidence(NamedTuple):
 
 @dataclass
 class FactorModel:
-    """Everything that a fit learns.
-
-    Attributes
-    ----------
-    target : Classes or Numbers
-    n_targets : int
-    merged : bool
-        The domains were taken as one, since the target is constant within most of them.
-    target_prior : TargetPrior
-    groups, spaces, domains : list
-    slots : list of int
-        The factors that stand for unrelated ones of several untied domains.
-    known, unseen : Calibration
-        For rows of domains that the model has seen, and of others.
-    objective : list of float
-    converged : bool
-    """
+    """Everything that a fit learns."""
 
     target: Classes | Numbers
     n_targets: int
-    merged: bool
+    merged: bool  # the domains were taken as one, since the target is constant within most
     target_prior: TargetPrior | None = None
     groups: list[Group] = field(default_factory=list)
     spaces: list[VoxelSet] = field(default_factory=list)
     domains: list[Domain] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    known: Confidence = field(default_factory=Confidence)
+    slots: list[int] = field(default_factory=list)  # factors that stand for untied domains' own
+    known: Confidence = field(default_factory=Confidence)  # for domains that the model has seen
     unseen: Confidence = field(default_factory=Confidence)
     objective: list[float] = field(default_factory=list)
     converged: bool = True
@@ -207,7 +136,7 @@ class FactorModel:
         """The fast path's readout of a space."""
         own = self.spaces[space]
         covariance = factor_covariance(own.moment, own.count, self.n_targets)
-        return Readout.expected(own.loadings, covariance, self.n_targets)
+        return Readout.expected(own.loadings, covariance, self.n_targets, own.voxels.present)
 
     def new_domain(self) -> Domain:
         """A domain on the common voxels of which nothing has been seen."""
@@ -220,13 +149,15 @@ class FactorModel:
         """The mean rows and mean codes of one space's ``domains``, shrunk to the population's."""
         space, n_targets = self.spaces[domains[0].space], self.n_targets
         usual_mean, usual_code = space.population[:-n_targets], space.population[-n_targets:]
-        gaps = np.array([domain.mean for domain in domains]) - usual_mean
+        gaps = np.array([domain.mean for domain in domains])
+        gaps -= usual_mean
         codes = np.array([domain.centre for domain in domains])[:, :n_targets] - usual_code
         counts, levels = np.array([(domain.count, domain.level) for domain in domains]).T
         squares = np.maximum(np.einsum("dv,dv->d", gaps, gaps) / gaps.shape[1], levels**2)
         between = np.maximum(space.between, plain_excess(squares, counts))
         trust = 1 - 1 / (1 + counts * between)[:, None]
-        return usual_mean + trust * gaps, usual_code + trust * codes
+        gaps *= trust
+        return np.add(gaps, usual_mean, out=gaps), usual_code + trust * codes
 
     def confidence(self, domains: list[Domain]) -> DomainConfidence:
         """How far to trust the evidence about rows of ``domains``."""
@@ -267,17 +198,18 @@ class FactorModel:
         if space.usual is not None:
             units, trust = space.usual.judge(rows, units)
         columns, sd = np.flatnonzero(space.voxels.varying)[voxels], space.voxels.sd[voxels]
-        missing = np.isnan(rows[0, columns])
-        views, means = self.views(
-            domains, readout.without(missing) if missing.any() else readout, voxels
-        )
-        projections = [
-            views.project(
-                standardised(rows[at], domain[at], units[at], means, columns, sd), domain[at]
-            )
-            for at in blocks(len(rows), max(_CHUNK_VALUES // len(columns), 16))
-        ]
-        return views, trust[:, None] * np.concatenate(projections)
+        missing = np.isnan(rows[0])
+        readout = readout.without(missing[columns]) if missing.any() else readout
+        views, means = self.views(domains, readout, voxels)
+        # The filters take the input's units, which saves a standardised copy of the rows.
+        filters = Filters(*(np.zeros((*each.shape[:-1], len(missing))) for each in views.filters))
+        for raw, standard in zip(filters, views.filters, strict=True):
+            raw[..., columns] = standard / sd
+        rows = np.where(missing, 0, rows) if missing.any() else rows
+        chunks = blocks(len(rows), max(_CHUNK_VALUES // len(missing), 16))
+        found = [filters.apply(rows[at].astype(float, copy=False), domain[at]) for at in chunks]
+        origins = views.filters.apply(means, np.arange(len(means))).take(domain, axis=0)
+        return views, trust[:, None] * (np.concatenate(found) / units[:, None] - origins)
 
 
 def plain_excess(square: Array | float, count: Array | int) -> Array:
@@ -286,17 +218,3 @@ def plain_excess(square: Array | float, count: Array | int) -> Array:
     It lets a domain be further from the rest than those in the fit were from each other.
     """
     return np.asarray(square - 4 / np.maximum(count, 1))
-
-
-def population(means: Array, code_means: Array, counts: Array, between: float) -> Array:
-    """See ``VoxelSet.population``."""
-    return shrink_means(np.hstack([means, code_means]), counts, between)[1]
-
-
-def by_gaps(table: Table, compute: Callable[[Array, Array], Array]) -> Array:
-    """Apply ``compute`` to rows that lack the same voxels, and their domains; keep their order."""
-    if not table.has_gaps:
-        return compute(table.rows, table.domain)
-    parts = split_by(distinct_rows(np.isnan(table.rows))[1])
-    results = np.concatenate([compute(table.rows[at], table.domain[at]) for at in parts])
-    return results[np.argsort(np.concatenate(parts))]

@@ -28,7 +28,7 @@ def drop_unsupported(problem: FactorProblem, state: State) -> Iterator[State]:
     keep = support(problem, state) > 0
     keep[: problem.n_given] = True
     if not keep.all():
-        yield select_factors(state, np.flatnonzero(keep), problem.n_targets)
+        yield select_factors(state, np.flatnonzero(keep))
 
 
 def drop_one(problem: FactorProblem, state: State) -> Iterator[State]:
@@ -51,18 +51,7 @@ def drop_one(problem: FactorProblem, state: State) -> Iterator[State]:
         mixing = np.eye(len(moment))
         mixing[:, k] = -precision[k] / precision[k, k]
         others = np.delete(np.arange(len(moment)), k)
-        yield select_factors(_mixed(state, mixing), others, problem.n_targets)
-
-
-def clear_target(problem: FactorProblem, state: State) -> Iterator[State]:
-    """Propose to drop the loadings of target factors that the free factors largely predict."""
-    target = slice(problem.n_targets)
-    supported = np.any([each.supported[target] for each in state.loadings], axis=0)
-    redundant = np.flatnonzero(supported & (np.square(state.link.weights).sum(axis=1) > 0.5))
-    if len(redundant):
-        mixing = np.eye(state.switches.shape[1])
-        mixing[redundant] = 0
-        yield _mixed(state, mixing)
+        yield select_factors(_mixed(state, mixing), others)
 
 
 def shear(problem: FactorProblem, state: State) -> Iterator[State]:
@@ -101,7 +90,7 @@ def switch(problem: FactorProblem, state: State, least: float) -> Iterator[State
     """
     block, loadings = problem.blocks[0], state.loadings[0]
     free = np.arange(problem.n_given, state.switches.shape[1])
-    if len(block.means) == 1 or not len(free) or not block.ones.all():
+    if len(block.means) == 1 or not len(free) or not problem.keeps_domains_apart:
         return
     covariance = inverse(loadings.information + 1e-6 * np.eye(len(loadings.mean)))[:, free]
     error = np.diag(covariance[free])

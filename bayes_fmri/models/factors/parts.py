@@ -12,10 +12,9 @@ from bayes_fmri.data.labels import combine
 from bayes_fmri.models.calibration.folds import FoldPlanner
 from bayes_fmri.models.calibration.units import UsualExamples, domain_units
 from bayes_fmri.models.factors.algebra import sum_by
-from bayes_fmri.models.factors.gaps import filled
+from bayes_fmri.models.factors.gaps import fill_gaps
 from bayes_fmri.models.factors.inputs import Table, Tables, Ties
 from bayes_fmri.models.factors.problem import Block, FactorProblem, make_block, some_voxels
-from bayes_fmri.models.factors.solver import AscentSettings
 from bayes_fmri.models.factors.targets import Classes, Numbers
 
 # Rows that share one of more values than this were given it together, as a block's volumes are.
@@ -24,27 +23,16 @@ _MOST_RATINGS = 11
 
 @dataclass
 class Part:
-    """A table on its way through the fit.
-
-    Attributes
-    ----------
-    block : Block
-    scales, levels : ndarray, (n_domains,)
-    codes : ndarray, (n_rows, n_targets)
-        Less their domain's level; NaN for rows without a target.
-    kinds : ndarray of int, (n_rows,)
-        Each row's class; all zero for a number.
-    table : Table
-    usual : UsualExamples or None
-    """
+    """A table on its way through the fit."""
 
     block: Block
-    scales: Array
-    levels: Array
-    codes: Array
-    kinds: Array
+    scales: Array  # (n_domains,)
+    levels: Array  # (n_domains,)
+    codes: Array  # (n_rows, n_targets) less their domain's level; NaN without a target
+    kinds: Array  # (n_rows,) each row's class; all zero for a number
     table: Table
     usual: UsualExamples | None
+    reweighted: Array | None  # what takes the place of ``block.data`` once the factors are found
 
     def planner(self) -> tuple[FoldPlanner, Array]:
         """What makes folds of the labelled rows, and their numbers."""
@@ -66,41 +54,41 @@ class Part:
 
 
 def prepare(
-    examples: Tables,
-    tables: range | list[int],
-    ties: Ties,
-    target: Classes | Numbers,
-    settings: AscentSettings,
+    examples: Tables, ties: Ties, target: Classes | Numbers, n_jobs: int | None
 ) -> list[Part]:
-    """Standardise the numbered ``tables`` and code their targets."""
-    size = sum(examples.tables[t].rows.size for t in tables)
+    """Standardise the tables and code their targets."""
+    size = sum(table.rows.size for table in examples.tables)
     require_memory(6.0 * size, "The standardised copy of X", "Fit fewer voxels or subjects.")
 
     def one(t: int) -> Part:
-        table = filled(examples.tables[t])
-        domain = table.domain - table.domain.min()
+        table, reweighted = examples.tables[t], None
+        rows, domain = table.rows, table.domain - table.domain.min()
         codes = levelled_codes(target, table, 0.0)
         kinds = target.kinds(codes)
-        scales = _domain_units(table, domain, kinds, is_within=True)
+        scales = _domain_units(rows, domain, kinds, is_within=True)
         if table.merged is not None:
-            units = _domain_units(table, table.merged, kinds, is_within=False)[table.merged, None]
-            table = table if (units == 1).all() else replace(table, rows=table.rows / units)
-        block = make_block(table.rows, domain, ties.units[t], scales)
+            units = _domain_units(rows, table.merged, kinds, is_within=False)[table.merged, None]
+            rows = rows if (units == 1).all() else rows / units
+        gaps = fill_gaps(rows, domain, scales) if table.has_gaps else None
+        block = make_block(gaps.filled if gaps else rows, domain, ties.units[t], scales)
         if not block.data.shape[1]:
             raise ValueError(
                 f"No feature varies within {examples.describe(table.domain[0])}, which has "
-                f"{len(table.rows)} sample(s). It needs at least two rows that differ."
+                f"{len(rows)} sample(s). It needs at least two rows that differ."
             )
-        labelled = ~np.isnan(codes[:, 0])
-        counts = np.bincount(domain, labelled)
+        varying = np.flatnonzero(block.voxels.varying)
+        if gaps:
+            change = block.voxels.standardise(gaps.reweighted - gaps.filled) / scales[domain, None]
+            reweighted = (block.data + change).astype(block.data.dtype)
+            block.voxels.present = gaps.present[varying]
+        counts = np.bincount(domain, ~np.isnan(codes[:, 0]))
         between = target.between if isinstance(target, Numbers) else 0.0
         levels = np.bincount(domain, np.nan_to_num(codes[:, 0])) * between / (1 + counts * between)
-        varying = np.flatnonzero(block.voxels.varying)
-        usual = UsualExamples.learn(table.rows, scales[domain], kinds, varying)
+        usual = UsualExamples.learn(rows, scales[domain], kinds, varying)
         codes -= levels[domain, None]
-        return Part(block, scales, levels, codes, kinds, examples.tables[t], usual)
+        return Part(block, scales, levels, codes, kinds, table, usual, reweighted)
 
-    return map_threads(one, tables, settings.n_jobs if size > 1e6 else 1)
+    return map_threads(one, range(len(examples.tables)), n_jobs if size > 1e6 else 1)
 
 
 def levelled_codes(target: Classes | Numbers, table: Table, levels: Array | float) -> Array:
@@ -109,16 +97,23 @@ def levelled_codes(target: Classes | Numbers, table: Table, levels: Array | floa
     return np.asarray(target.encode(y) - np.reshape(levels, (-1, 1)))
 
 
-def _domain_units(table: Table, domain: Array, kinds: Array, is_within: bool) -> Array:
+def cell_moments(values: Array, cells: Array, n_cells: int) -> Array:
+    """Each cell's counts, means and sums of squares, (3, n_cells, n_features), without NaN."""
+    present = ~np.isnan(values)
+    counts = sum_by(cells, present, n_cells)
+    means = sum_by(cells, np.where(present, values, 0), n_cells) / np.maximum(counts, 1)
+    gaps = np.where(present, values - means.take(cells, axis=0), 0)
+    return np.array([counts, means, sum_by(cells, gaps * gaps, n_cells)])
+
+
+def _domain_units(rows: Array, domain: Array, kinds: Array, is_within: bool) -> Array:
     """What to divide each ``domain`` by. ``kinds`` are the rows' classes."""
     if not domain.any():
         return np.ones(1)
-    some, grid = some_voxels(table.rows), (domain.max() + 1, kinds.max() + 1)
-    some, cells = some[:, np.ptp(some, axis=0) > 0], domain * grid[1] + kinds
-    counts = np.bincount(cells, minlength=grid[0] * grid[1]).astype(float)[:, None]
-    means = sum_by(cells, some, len(counts)) / np.maximum(counts, 1)
-    moments = counts, means, sum_by(cells, (some - means[cells]) ** 2, len(counts))
-    counts, means, squares = (array.reshape(*grid, array.shape[1]) for array in moments)
+    some, grid = some_voxels(rows), (domain.max() + 1, kinds.max() + 1)
+    moments = cell_moments(some, domain * grid[1] + kinds, grid[0] * grid[1])
+    varies = np.fmax.reduce(some) > np.fmin.reduce(some)
+    counts, means, squares = moments[..., varies].reshape(3, *grid, varies.sum())
     return domain_units(counts, means, squares, is_within)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import REORDER, kernel
-from bayes_fmri.models.factors.algebra import scatter_root, sum_by
+from bayes_fmri.models.factors.algebra import scatter_root, split_by, sum_by
 
 # Larger blocks are held in single precision, which halves their memory and time.
 _DOUBLE_UP_TO = 500_000
@@ -23,17 +23,11 @@ _MOST_SCATTER_VOXELS = 600
 
 @dataclass
 class Voxels:
-    """How a block's voxels were standardised.
+    """How a block's voxels were standardised."""
 
-    Attributes
-    ----------
-    varying : ndarray of bool, (n_features,)
-        The voxels that the model uses: those that vary within a domain.
-    sd : ndarray, (n_varying,)
-    """
-
-    varying: Array
-    sd: Array
+    varying: Array  # (n_features,) those that vary within a domain, which the model uses
+    sd: Array  # (n_varying,)
+    present: Array  # (n_varying,) the share of rows that had a value; see ``gaps``
 
     def standardise(self, values: Array) -> Array:
         """Put ``values``, (..., n_features), in the solver's units, (..., n_varying)."""
@@ -48,32 +42,16 @@ class Voxels:
 
 @dataclass
 class Block:
-    """The rows of the domains that share one set of voxels.
+    """The rows of the domains that share one set of voxels."""
 
-    Attributes
-    ----------
-    data : ndarray, (n_rows, n_varying)
-        Centred within each domain, with unit variance.
-    squares : ndarray, (n_varying,)
-        Column sums of squares of ``data``.
-    means : ndarray, (n_domains, n_features)
-        What centring removed, in the input's units.
-    voxels : Voxels
-    domain, units : ndarray of int, (n_rows,)
-        Each row's domain within the block, and its unit.
-    ones : ndarray, (n_rows,)
-        The constant column. See ``FactorProblem.compressed`` for where it is not one.
-    counts : ndarray of int, (n_domains,)
-    """
-
-    data: Array
-    squares: Array
-    means: Array
+    data: Array  # (n_rows, n_varying) centred within each domain, with unit variance
+    squares: Array  # (n_varying,) column sums of squares of ``data``
+    means: Array  # (n_domains, n_features) what centring removed, in the input's units
     voxels: Voxels
-    domain: Array
-    units: Array
-    ones: Array
-    counts: Array
+    domain: Array  # (n_rows,) within the block
+    units: Array  # (n_rows,)
+    ones: Array  # (n_rows,) the constant column; not one in ``FactorProblem.compressed``
+    counts: Array  # (n_domains,)
 
     @cached_property
     def dof(self) -> int:
@@ -92,7 +70,7 @@ def make_block(rows: Array, domain: Array, units: Array, scales: Array) -> Block
     dof = max(len(rows) - len(means), 1)
     # A constant voxel's mean can be a rounding error away from its value.
     varying = squares > dof * (1e-14 * np.abs(means / scales[:, None]).max(axis=0)) ** 2
-    voxels = Voxels(varying, np.sqrt(squares[varying] / dof))
+    voxels = Voxels(varying, np.sqrt(squares[varying] / dof), np.ones(varying.sum()))
     dtype = np.float64 if rows.size <= _DOUBLE_UP_TO else np.float32
     origins, columns = voxels.standardise(means / scales[:, None]), np.flatnonzero(varying)
     data = standardised(rows, domain, scales[domain], origins, columns, voxels.sd, dtype)
@@ -127,7 +105,7 @@ def standardised(
     sd: Array,
     dtype: Any = float,
 ) -> Array:
-    """Return ``rows[:, columns] / scales[:, None] / sd - origins[domain]``, and 0 for NaN."""
+    """Return ``rows[:, columns] / scales[:, None] / sd - origins[domain]``."""
     out: Array = np.empty((len(rows), len(columns)), dtype)
     _standardise(rows, domain, 1 / scales, np.ascontiguousarray(origins), columns, 1 / sd, out)
     return out
@@ -150,8 +128,7 @@ def _standardise(
         row, origin, gain = rows[i], origins[domain[i]], row_gain[i]
         for j in range(len(columns)):
             value = row[j] if is_whole else row[np.uintp(columns[j])]
-            value = value * gain * voxel_gain[j] - origin[j]
-            out[i, j] = 0.0 if np.isnan(value) else value
+            out[i, j] = value * gain * voxel_gain[j] - origin[j]
 
 
 def some_voxels(values: Array) -> Array:
@@ -172,19 +149,6 @@ class FactorProblem:
     deviations : list of ndarray, (n_rows, n_targets)
         For each block, how far each row's own target code lies from its unit's, which is the mean
         over the unit's rows.
-
-    Attributes
-    ----------
-    spans : list of slice
-        Each block's domains among all the problem's domains.
-    pattern : ndarray of int, (n_units,)
-        Units with the same domains and the same known factors share a posterior covariance.
-    members : list of ndarray of int, (n_pairs, 2)
-        For each block, the pairs of a pattern and one of its domains there.
-    given : ndarray, (n_units, n_given)
-        ``known``, with zeros for NaN.
-    observed : ndarray of bool, (n_patterns, n_given)
-    labelled, pattern_counts : ndarray, (n_patterns,)
     """
 
     def __init__(self, blocks: list[Block], known: Array, deviations: list[Array]) -> None:
@@ -196,14 +160,15 @@ class FactorProblem:
         self.n_domains = int(edges[-1])
         self.size = sum(block.data.size for block in blocks)
 
-        # A sum of random 64-bit numbers names a set of flags, without a dense row for each unit.
+        # Units with the same domains and known factors have one pattern, and share a posterior
+        # covariance. A sum of random 64-bit numbers names such a set without a row for each unit.
         is_known, n_flags = ~np.isnan(known), self.n_domains + self.n_given
         names = np.random.default_rng(0).integers(2**64, size=n_flags, dtype=np.uint64)
         sets = is_known.astype(np.uint64) @ names[self.n_domains :]
         for block, span in zip(blocks, self.spans, strict=True):
             np.add.at(sets, block.units, names[span][block.domain])
         _, first, self.pattern = np.unique(sets, return_index=True, return_inverse=True)
-        self.members = []
+        self.members = []  # For each block, the pairs of a pattern and one of its domains.
         for block in blocks:
             pattern = self.pattern[block.units]
             rows = first[pattern] == block.units
@@ -216,34 +181,42 @@ class FactorProblem:
 
     @cached_property
     def compressed(self) -> "FactorProblem":
-        """The same problem on fewer rows, for as long as every factor is on in every domain.
+        """The same problem on fewer rows.
 
-        Untied rows then count only through their scatter within domains, and each domain's mean
-        code. A root of that scatter and a row per domain stand in for them.
+        Untied rows count only through their scatter within domains, and each domain's mean code. A
+        root of that scatter and a row per domain stand in for them. Long domains get a root each.
+        Short ones share one, which holds for as long as every factor is on in all of them.
         """
-        block, n_codes = self.blocks[0], self.n_given
+        block, n_codes, n_domains = self.blocks[0], self.n_given, self.n_domains
         n_rows, n_voxels = block.data.shape
         is_plain = len(self.blocks) == 1 and self.n_units == n_rows
-        is_long = n_voxels <= _MOST_SCATTER_VOXELS and n_rows > 2 * (n_voxels + self.n_domains)
+        is_long = n_voxels <= _MOST_SCATTER_VOXELS and n_rows > 2 * (n_voxels + n_domains)
         if not (is_plain and is_long) or np.isnan(self.known).any():
             return self
-        codes, roots = self.known[block.units], np.sqrt(block.counts)
-        within = scatter_root(np.hstack([block.centred(codes), block.data]))
-        between = sum_by(block.domain, codes, self.n_domains) / roots[:, None]
-        blank, n_rows = np.zeros(len(within), int), len(within) + self.n_domains
+        codes, ones = self.known[block.units], np.sqrt(block.counts)
+        rows = np.hstack([block.centred(codes), block.data])
+        is_apart = n_rows > 8 * n_domains * rows.shape[1]
+        parts = [rows.take(at, axis=0) for at in split_by(block.domain)] if is_apart else [rows]
+        roots, each = [*map(scatter_root, parts)], np.arange(len(parts))
+        between = np.zeros((n_domains, rows.shape[1]))
+        between[:, :n_codes] = sum_by(block.domain, codes, n_domains) / ones[:, None]
+        rows, domain = np.vstack([*roots, between]), np.repeat(each, [*map(len, roots)])
         short = replace(
             block,
-            data=np.vstack([within[:, n_codes:], np.zeros((self.n_domains, n_voxels))]).astype(
-                block.data.dtype
-            ),
-            domain=np.append(blank, np.arange(self.n_domains)),
-            units=np.arange(n_rows),
-            ones=np.append(blank, roots),
+            data=rows[:, n_codes:].astype(block.data.dtype),
+            domain=np.append(domain, np.arange(n_domains)),
+            units=np.arange(len(rows)),
+            ones=np.append(0 * domain, ones),
         )
         found = copy(self)
-        found.blocks, found.deviations = [short], [np.zeros((n_rows, self.n_targets))]
-        found.known = found.given = np.vstack([within[:, :n_codes], between])
-        found.pattern, found.pattern_counts = np.zeros(n_rows, int), np.array([self.n_units])
-        found.observed, found.labelled = self.observed[:1], self.labelled[:1]
-        found.members = [np.zeros((1, 2), int)]
+        found.blocks, found.deviations = [short], [np.zeros((len(rows), self.n_targets))]
+        found.known = found.given = rows[:, :n_codes].copy()
+        found.pattern, found.pattern_counts = short.domain % len(each), np.array([*map(len, parts)])
+        found.observed, found.labelled = self.observed[0 * each], self.labelled[0 * each]
+        found.members = [np.column_stack([each, each])]
         return found
+
+    @property
+    def keeps_domains_apart(self) -> bool:
+        """Whether each domain has rows of its own, from which to tell its switches."""
+        return bool(self.blocks[0].ones.all()) or len(self.pattern_counts) == self.n_domains

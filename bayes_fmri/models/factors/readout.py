@@ -53,17 +53,22 @@ class OwnEffect:
         return OwnEffect(self.square[domains], self.cross[domains])
 
 
+class Filters(NamedTuple):
+    """What reads a row: each factor's loadings, and its domain's departure, over the noise."""
+
+    common: Array  # (n_factors, n_voxels)
+    own: Array  # (n_domains, n_targets or 0, n_voxels)
+
+    def apply(self, rows: Array, domain: Array) -> Array:
+        """The projections of ``rows``, (n_rows, n_filters)."""
+        common = rows @ self.common.T.astype(rows.dtype, copy=False)
+        return np.concatenate([common, multiply_by(domain, self.own, rows)], axis=1)
+
+
 class Readout:
     """The best linear predictor of the factors from a row.
 
-    Parameters
-    ----------
-    loadings : ndarray, (n_factors, n_voxels)
-    noise : ndarray, (n_voxels,)
-        Variances; infinite for a voxel that is missing.
-    covariance : ndarray, (n_factors, n_factors)
-        The factors' prior.
-    n_targets : int
+    ``noise`` has each voxel's variance, infinite if it is missing. ``covariance`` is the factors'.
     """
 
     def __init__(self, loadings: Array, noise: Array, covariance: Array, n_targets: int) -> None:
@@ -77,9 +82,12 @@ class Readout:
         self.free_precision = inverse(covariance)[n_targets:, n_targets:]
 
     @classmethod
-    def expected(cls, loadings: Loadings, covariance: Array, n_targets: int) -> "Readout":
+    def expected(
+        cls, fit: Loadings, covariance: Array, n_targets: int, present: Array | float = 1.0
+    ) -> "Readout":
         """Read through the mean loadings. Their uncertainty acts on a new row as extra noise."""
-        return cls(loadings.mean.astype(float), predictive_noise(loadings), covariance, n_targets)
+        noise = present / fit.precision + fit.variance.sum(axis=0)
+        return cls(fit.mean.astype(float), noise, covariance, n_targets)
 
     def without(self, missing: Array) -> "Readout":
         """Ignore the ``missing`` voxels."""
@@ -94,13 +102,8 @@ class DomainReadouts:
     is what the code t leaves of the free factors that are on. Integrating u out, once for each
     domain, leaves a small problem in t for each shrinkage of the domain's own departure.
 
-    Parameters
-    ----------
-    readout : Readout
-    switches : ndarray of bool, (n_domains, n_factors)
-    code_means : ndarray, (n_domains, n_targets)
-        The mean target code of the rows behind each domain's mean row.
-    own : OwnEffect, optional
+    ``switches`` is (n_domains, n_factors). ``code_means``, (n_domains, n_targets), are the mean
+    codes of the rows behind each domain's mean row, which projected rows must have lost.
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class DomainReadouts:
         self.n_directions = n = n_targets * (1 + (own is not None))
         # The directions' products with each other, and with the factors' loadings.
         overlaps, joint = self.slopes @ readout.information, np.empty((n_domains, n, n))
-        self.square, self.filters = None, np.empty((n_domains, 0, len(readout.noise)))
+        self.square, filters = None, np.empty((n_domains, 0, len(readout.noise)))
         if own is not None:
             mean = own.square[:, 1:, :1] / np.maximum(own.square[:, :1, :1], 1)
             self.square = own.square[:, 1:, 1:] - mean * own.square[:, :1, 1:]
@@ -122,10 +125,10 @@ class DomainReadouts:
             departure = centring.astype(dtype) @ own.cross
             flat, fitted = departure.reshape(-1, len(readout.noise)), self.square @ self.slopes
             flat -= fitted.reshape(-1, n_factors).astype(dtype) @ readout.loadings.astype(dtype)
-            self.filters = departure * (1 / readout.noise).astype(dtype)
+            filters = departure * (1 / readout.noise).astype(dtype)
             theirs = (flat @ readout.filters.T.astype(dtype)).reshape(overlaps.shape)
             overlaps = np.concatenate([overlaps, theirs], axis=1)
-            joint[:, n_targets:, n_targets:] = self.filters @ departure.mT
+            joint[:, n_targets:, n_targets:] = filters @ departure.mT
         joint[:, :, :n_targets] = overlaps @ self.slopes.mT
         joint[:, :n_targets, n_targets:] = joint[:, n_targets:, :n_targets].mT
         self.solved = np.empty((n_domains, *[n + n_factors - n_targets] * 2))
@@ -135,11 +138,7 @@ class DomainReadouts:
         free = readout.information[n_targets:, n_targets:] * self.on[:, None] * self.on[:, :, None]
         self.solved[:, n:, n:] = free + readout.free_precision
         pivot_from(self.solved, n)
-
-    def project(self, rows: Array, domain: Array) -> Array:
-        """Filter ``rows``, which are standardised and less their domain's mean row."""
-        common = rows @ self.readout.filters.T.astype(rows.dtype, copy=False)
-        return np.concatenate([common, multiply_by(domain, self.filters, rows)], axis=1)
+        self.filters = Filters(readout.filters, filters)
 
     def likelihood(
         self, projection: Array, domain: Array, own_variance: Array | float
@@ -192,11 +191,6 @@ class DomainReadouts:
         if self.square is not None:
             mixing[..., n_targets:] = spread * inverse(identity + spread * self.square)
         return mixing
-
-
-def predictive_noise(loadings: Loadings) -> Array:
-    """Each voxel's variance around the mean loadings' prediction."""
-    return np.asarray(1 / loadings.precision + loadings.variance.sum(axis=0))
 
 
 def factor_covariance(moment: Array, count: float, n_targets: int) -> Array:

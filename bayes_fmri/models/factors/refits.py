@@ -55,14 +55,8 @@ class _FoldFit(NamedTuple):
 class Refits:
     """Block ``b`` of a fitted problem, ready to be refitted without some rows.
 
-    Parameters
-    ----------
-    means : ndarray, (n_domains, n_voxels)
-        The domains' mean rows, standardised.
-    between : float
-        See ``shrink_means``.
-    borrowed : tuple of ndarray and float
-        A second moment and a count that the link gets from an earlier fit.
+    ``means`` are the domains' standardised mean rows, and ``between`` is for ``shrink_means``. The
+    link has ``borrowed`` a second moment and a count from an earlier fit.
     """
 
     def __init__(
@@ -125,7 +119,9 @@ class Refits:
             views = DomainReadouts(
                 fit.readout, fit.switches[at], fit.code_means[at], fit.own and fit.own[at]
             )
-            likelihood = views.likelihood(views.project(fit.rows, domain), domain, own_variances)
+            likelihood = views.likelihood(
+                views.filters.apply(fit.rows, domain), domain, own_variances
+            )
             found.append(LeftOutRows(rows, evidence(likelihood)))
         if not found:
             return NO_ROWS

@@ -20,7 +20,7 @@ def variance_shares(model: FactorModel) -> Array:
     squares = [np.square(space.loadings.mean, dtype=float) for space in model.spaces]
     for row, domain in zip(shares, model.domains, strict=True):
         space, own = model.spaces[domain.space], squares[domain.space]
-        total = domain.switches @ own + 1 / space.loadings.precision
+        total = domain.switches @ own + space.noise
         row[space.factors] = own @ (1 / total) / len(total)
     return np.asarray(shares * model.activity())
 

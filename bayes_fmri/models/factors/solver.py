@@ -88,14 +88,15 @@ class Ascent:
     def finish(self, problem: FactorProblem) -> None:
         """Climb until neither a step nor a move helps, and look for a few factors missed so far.
 
-        Switches and new factors are read from the rows of ``problem``, and not from stand-ins.
+        The last steps are on the rows of ``problem``, and not on stand-ins.
         """
         self._settle()
-        if problem is not self.problem:
+        if (short := self.problem) is not problem:
             self.problem = problem
             self.state = ascend(problem, self.state, self.settings.n_jobs, rounds=2)
-            self._tried.pop(self._switch, None)
-            self._settle()
+            if not short.keeps_domains_apart:
+                self._tried.pop(self._switch, None)
+                self._settle()
         for _ in range(_MOST_BIRTHS):
             add = partial(births.add_factor, least=self.least_change, n_jobs=self.settings.n_jobs)
             if self.n_free >= self.settings.max_factors or not self.try_move(add):
@@ -107,8 +108,7 @@ class Ascent:
         return moves.switch(problem, state, self.least_change)
 
     def _settle(self) -> None:
-        kinds: list[Move] = [moves.drop_unsupported, moves.shear, self._switch]
-        kinds += [moves.drop_one, moves.clear_target]
+        kinds: list[Move] = [moves.drop_unsupported, moves.shear, self._switch, moves.drop_one]
         trying = kinds
         while len(self.history) < self.settings.max_iter:
             settled = self.converged
@@ -196,10 +196,6 @@ def solve(
     best = runs[-1] if runs[-1].state.objective > runs[0].state.objective + lead else runs[0]
     del runs
     best.finish(problem)
-    room = settings.max_factors + problem.n_given - best.state.switches.shape[1]
-    if not lead and room >= problem.n_targets and best.try_move(births.free_target):
-        best.converged = False
-        best.finish(problem)
     return best
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.factors.algebra import distinct_rows, scatter_root, split_by
-from bayes_fmri.models.factors.gaps import filled
+from bayes_fmri.models.factors.gaps import fill_gaps
 from bayes_fmri.models.factors.inputs import Table, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel
 from bayes_fmri.models.factors.parts import levelled_codes
@@ -23,47 +23,26 @@ SUMMARY_VOXELS = 600
 
 @dataclass
 class View:
-    """The stand-in rows of domains that have the same loadings.
-
-    Attributes
-    ----------
-    space : int
-    switches : ndarray of bool, (n_factors,)
-    dof : int
-    rows : ndarray, (n_rows, n_voxels)
-    deviations : ndarray, (n_rows, n_targets)
-    units : ndarray of int, (n_rows,)
-    """
+    """The stand-in rows of domains that have the same loadings."""
 
     space: int
-    switches: Array
+    switches: Array  # (n_factors,)
     dof: int
-    rows: Array
-    deviations: Array
-    units: Array
+    rows: Array  # (n_rows, n_voxels)
+    deviations: Array  # (n_rows, n_targets)
+    units: Array  # (n_rows,)
 
 
 @dataclass
 class Scatter:
-    """Stand-in units with the same likelihood as the real ones.
-
-    Attributes
-    ----------
-    views : list of View
-    codes : ndarray, (n_units, n_targets)
-        Zero for unlabelled units.
-    pattern : ndarray of int, (n_units,)
-    members : ndarray of bool, (n_patterns, n_views)
-    labelled, counts : ndarray, (n_patterns,)
-        Whether each pattern has targets, and how many real units it stands for.
-    """
+    """Stand-in units with the same likelihood as the real ones."""
 
     views: list[View]
-    codes: Array
-    pattern: Array
-    members: Array
-    labelled: Array
-    counts: Array
+    codes: Array  # (n_units, n_targets) zero for unlabelled units
+    pattern: Array  # (n_units,)
+    members: Array  # (n_patterns, n_views)
+    labelled: Array  # (n_patterns,)
+    counts: Array  # (n_patterns,) how many real units each stands for
 
     def on(self, voxels: list[Array]) -> "Scatter":
         """Keep some ``voxels`` of each space."""
@@ -88,7 +67,7 @@ def summarize(
     """Compress ``tables``, whose domains are at ``positions`` in the model, on ``voxels``."""
     ties, known, deviations = tied_codes(model, tables, positions)
     views = []
-    for table, units, deviation in zip(map(filled, tables), ties.units, deviations, strict=True):
+    for table, units, deviation in zip(tables, ties.units, deviations, strict=True):
         domain = table.domain - table.domain.min()
         domains = [
             model.domains[at] for at in positions[table.domain.min() : table.domain.max() + 1]
@@ -100,7 +79,8 @@ def summarize(
         )
         offsets = means[:, kept] - centres @ space.loadings.mean[:, kept]
         columns, sd = np.flatnonzero(space.voxels.varying)[kept], space.voxels.sd[kept]
-        rows = standardised(table.rows, domain, scales[domain], offsets, columns, sd)
+        rows = fill_gaps(table.rows, domain, scales).reweighted if table.has_gaps else table.rows
+        rows = standardised(rows, domain, scales[domain], offsets, columns, sd)
         kinds = np.arange(len(domains)) if ties.keys else distinct_rows(switches)[1]
         for at, size in zip(split_by(kinds[domain]), np.bincount(kinds).tolist(), strict=True):
             on = switches[domain[at[0]]]

@@ -1,11 +1,12 @@
 """Targets as codes with mean 0 and unit variance: one column for a number, C - 1 for C classes."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import linalg
+from scipy.special import expit
 from sklearn.utils.multiclass import check_classification_targets
 
 from bayes_fmri._runtime.arrays import Array
@@ -14,6 +15,18 @@ from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores, c
 from bayes_fmri.models.factors.inputs import Table, joined
 from bayes_fmri.models.factors.problem import Block
 from bayes_fmri.models.factors.readout import CodeLikelihood
+
+# The rule of succession: n left-out rows cannot vouch for an error rate much below 1 / n, so the
+# class priors keep the weight of this many rows beside them.
+_DOUBTING_ROWS = 3
+
+
+class Calibrated(NamedTuple):
+    """The ``gain`` and ``inflation`` of ``Confidence``, and the left-out log loss."""
+
+    gain: float
+    inflation: float
+    loss: float
 
 
 def labelled_values(tables: list[Table]) -> tuple[Array, Array]:
@@ -26,18 +39,11 @@ def labelled_values(tables: list[Table]) -> tuple[Array, Array]:
 
 @dataclass
 class Classes:
-    """A target with classes.
+    """A target with classes."""
 
-    Attributes
-    ----------
-    classes : ndarray, (n_classes,)
-    codes : ndarray, (n_classes, n_classes - 1)
-    prior : ndarray, (n_classes,)
-    """
-
-    classes: Array
-    codes: Array
-    prior: Array
+    classes: Array  # (n_classes,)
+    codes: Array  # (n_classes, n_classes - 1)
+    prior: Array  # (n_classes,)
 
     @classmethod
     def learn(cls, values: Array, classes: Any, priors: Any) -> "Classes":
@@ -78,31 +84,24 @@ class Classes:
         lengths = np.square(self.codes).sum(axis=1)
         return np.asarray(np.argmax(np.nan_to_num(codes @ self.codes.T - lengths / 2), axis=1))
 
-    def gain(
-        self, evidence: Array, codes: Array, expected: float, weight: float = 1.0
-    ) -> tuple[float, float]:
-        """The sharpness that left-out rows call for, and their log loss."""
+    def calibrate(self, evidence: Array, codes: Array, expected: float, count: int) -> Calibrated:
+        """What left-out rows call for, if they are worth ``count`` independent ones."""
         # The training shares, not the user's priors, describe these rows.
-        log_shares = -np.log1p(np.square(self.codes).sum(axis=1))
-        scores, truth = ClassScores(evidence), self.kinds(codes)
-        calibration, loss = Calibration.learn(scores, truth, log_shares, weight, expected)
-        return float(calibration.sharpness()), loss
+        log_shares, truth = -np.log1p(np.square(self.codes).sum(axis=1)), self.kinds(codes)
+        found, loss = Calibration.learn(
+            ClassScores(evidence), truth, log_shares, count / len(codes), expected
+        )
+        saved = -count * log_shares[truth].mean() - loss
+        return Calibrated(float(found.sharpness()), doubt_of_classes(count, saved), loss)
 
 
 @dataclass
 class Numbers:
-    """A continuous target: a domain's level, plus ``sd`` times the code.
-
-    Attributes
-    ----------
-    centre, sd : float
-    between : float
-        Variance of the domains' levels, in units of ``sd ** 2``.
-    """
+    """A continuous target: a domain's level, plus ``sd`` times the code."""
 
     centre: float
     sd: float
-    between: float
+    between: float  # the variance of the domains' levels, in units of ``sd ** 2``
 
     @classmethod
     def learn(cls, values: Array, domain: Array) -> "Numbers":
@@ -136,15 +135,36 @@ class Numbers:
         """Numbers are all of one class."""
         return np.zeros(len(codes), np.intp)
 
-    def gain(
-        self, evidence: Array, codes: Array, expected: float, weight: float = 1.0
-    ) -> tuple[float, float]:
-        """The slope of left-out targets on predictions, with prior SD 1/2, and their log loss."""
-        predicted = evidence[:, 0]
-        pull = 4 / weight * min(np.mean((codes[:, 0] - predicted) ** 2), np.mean(codes**2)) + 1e-12
-        slope = max((predicted @ codes[:, 0] + pull * expected) / (predicted @ predicted + pull), 0)
-        error = np.sum((codes[:, 0] - slope * predicted) ** 2) + 1e-12
-        return float(slope), float(weight * len(codes) * np.log(error) / 2)
+    def calibrate(self, evidence: Array, codes: Array, expected: float, count: int) -> Calibrated:
+        """Regress left-out targets on their predictions, with a prior SD of 1/2 for the slope."""
+        predicted, truth = evidence[:, 0], codes[:, 0]
+        blind = truth @ truth + 1e-12
+        pull = 4 / count * min(np.sum((truth - predicted) ** 2), blind) + 1e-12
+        slope = max((predicted @ truth + pull * expected) / (predicted @ predicted + pull), 0)
+        loss = count / 2 * np.log((np.sum((truth - slope * predicted) ** 2) + 1e-12) / blind)
+        slope *= chance_of_signal(-loss)
+        # The level and the slope were fitted to these rows: Akaike's final prediction error.
+        ratio = error_ratios(evidence, codes, slope).mean() * (count + 2) / max(count - 2, 1)
+        return Calibrated(float(slope), float(ratio), float(loss))
+
+
+def error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
+    """The squared errors of predicted numbers, over what the model expects."""
+    return np.asarray((codes[:, 0] - gain * evidence[:, 0]) ** 2 / evidence[:, 1])
+
+
+def chance_of_signal(saved: float) -> float:
+    """From even odds, given the nats of left-out log loss that the predictions ``saved``.
+
+    Fitting their gain saves about one. Two rows that agree by chance each predict the other, so
+    the rest counts half.
+    """
+    return float(expit(max(saved - 1, -60) / 2))
+
+
+def doubt_of_classes(count: int, saved: float = 0.0) -> float:
+    """One over the weight of class probabilities, after ``count`` left-out rows."""
+    return (1 + _DOUBTING_ROWS / max(count, 1)) / chance_of_signal(saved)
 
 
 def excess_variance(means: Array, counts: Array) -> float:

@@ -12,16 +12,15 @@ from bayes_fmri.data.labels import check_spelling
 from bayes_fmri.models.calibration.units import domain_units
 from bayes_fmri.models.factors import fitting
 from bayes_fmri.models.factors.confidence import calibrate_if_small, left_out_within, make_domains
-from bayes_fmri.models.factors.gaps import filled
 from bayes_fmri.models.factors.inputs import Table, Tables, tie_rows, unit_codes
-from bayes_fmri.models.factors.loadings import Statistics, update_loadings
-from bayes_fmri.models.factors.model import Domain, FactorModel, plain_excess
-from bayes_fmri.models.factors.parts import levelled_codes, make_problem, prepare
+from bayes_fmri.models.factors.loadings import Statistics, refitted
+from bayes_fmri.models.factors.model import Domain, FactorModel, VoxelSet, plain_excess
+from bayes_fmri.models.factors.parts import cell_moments, levelled_codes, make_problem, prepare
 from bayes_fmri.models.factors.pooling import inherited_prior
 from bayes_fmri.models.factors.problem import some_voxels
 from bayes_fmri.models.factors.readout import OwnEffect
 from bayes_fmri.models.factors.solver import AscentSettings, scout, solve
-from bayes_fmri.models.factors.targets import Numbers
+from bayes_fmri.models.factors.targets import Classes, Numbers
 
 # Rows that must show known stimuli before a new domain is tied to them.
 _LEAST_OVERLAP = 3
@@ -49,7 +48,7 @@ def update_model(
 def _add_own_voxels(model: FactorModel, examples: Tables, settings: AscentSettings) -> None:
     """Fit a new domain under the common prior, tied to the stimuli of a group if it shares any."""
     ties = tie_rows(examples.tables)
-    (part,) = prepare(examples, [0], ties, model.target, settings)
+    (part,) = prepare(examples, ties, model.target, 1)
     known, deviations = unit_codes(ties, [part.codes])
     seen = [name for group in model.groups for name, _ in group.stimuli]
     check_spelling(seen[:1], [name for name, _ in ties.keys[:1] if name not in seen], "stimulus")
@@ -86,34 +85,25 @@ def _newcomer(model: FactorModel, rows: Array) -> Domain:
     """A new domain on the common voxels, in the units that its ``rows`` show."""
     domain, space = model.new_domain(), model.spaces[0]
     some, count = some_voxels(rows[:, space.voxels.varying]), 1e6
-    sd, present = some_voxels(space.voxels.sd), ~np.isnan(some)
-    mean = np.nansum(some, axis=0) / np.maximum(present.sum(axis=0), 1)
-    moments = (
-        [np.full(len(sd), count), present.sum(axis=0)],
-        [some_voxels(space.population[: -model.n_targets]) * sd, mean],
-        [count * sd**2, np.nansum((some - mean) ** 2, axis=0)],
-    )
-    counts, means, squares = (np.array(pair)[:, None] for pair in moments)
+    sd, mean = some_voxels(space.voxels.sd), some_voxels(space.population[: -model.n_targets])
+    others = np.array([count + 0 * sd, mean * sd, count * sd**2])[:, None]
+    counts, means, squares = np.stack([others, cell_moments(some, np.zeros(len(some), int), 1)], 1)
     units = domain_units(counts, means, squares, all_may_differ=True)
     domain.scale = float(units[1] / units[0])
+    if isinstance(model.target, Classes):
+        domain.inflation = model.known.inflation
     return domain
 
 
 def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> None:
     """Move a domain's means to take in new rows and, if ``refit``, update its loadings."""
-    old = model.domains[position]
-    space = model.spaces[old.space]
-    mean = model.anchors([old])[0][0]
-    table = filled(table, space.voxels.spread(mean * space.voxels.sd * old.scale))
-    data = space.voxels.standardise(table.rows) / old.scale
-    codes = levelled_codes(model.target, table, 0.0)
+    old, rows, first = model.domains[position], table.rows, np.zeros(len(table.rows), int)
+    space, codes = model.spaces[old.space], levelled_codes(model.target, table, 0.0)
     if space.usual is not None:
-        usual = space.usual.widened(
-            table.rows, np.full(len(data), old.scale), model.target.kinds(codes)
-        )
+        usual = space.usual.widened(rows, old.scale + first, model.target.kinds(codes))
         space = model.spaces[old.space] = replace(space, usual=usual)
     labelled = ~np.isnan(codes[:, 0])
-    new = replace(old, count=old.count + len(data), labelled=old.labelled + int(labelled.sum()))
+    new = replace(old, count=old.count + len(rows), labelled=old.labelled + int(labelled.sum()))
     new.total += float(np.nansum(codes[:, 0]))
     if isinstance(model.target, Numbers) and not refit:
         count = max(new.labelled, 1)
@@ -123,54 +113,76 @@ def _add_rows(model: FactorModel, position: int, table: Table, refit: bool) -> N
         floor = max(model.known.inflation, 1e-12)
         extra = max(old.inflation - floor, 0.0)
         new.inflation = old.inflation - extra + extra / (1 + labelled.sum() * extra / floor)
-    if model.known.own_variance:
-        own = OwnEffect.of(codes, data, np.zeros(len(data), int), 1)[0]
-        own = own.shifted(-space.population[: -model.n_targets])
-        new.own = own if old.own is None else old.own + own
-    values, spread, labelled_spread = _factor_values(model, old, table.rows, codes - new.level)
+    values, spread, labelled_spread = _factor_values(model, old, table, codes - new.level)
     values *= old.switches
-    share = len(data) / new.count
-    centre = old.centre.copy()
+    data = space.voxels.standardise(rows) / old.scale
+    if not (is_present := ~np.isnan(data)).all():  # The model fills the gaps.
+        fitted = values @ space.loadings.mean
+        (count,), (offset,), _ = cell_moments(data - fitted, first, 1)
+        before = model.anchors([old])[0][0] - old.centre @ space.loadings.mean
+        data = np.where(is_present, data, fitted + np.where(count, offset, before))
+    if model.known.own_variance:
+        own = OwnEffect.of(codes, data, first, 1)[0].shifted(-space.population[: -model.n_targets])
+        new.own = own if old.own is None else old.own + own
+    share, centre = len(data) / new.count, old.centre.copy()
     centre[0] -= new.level - old.level
     mean_step, centre_step = data.mean(axis=0) - old.mean, values.mean(axis=0) - centre
     new.mean, new.centre = old.mean + share * mean_step, centre + share * centre_step
     model.domains[position] = new
-    if not refit:
-        return
-    centred, data = values - values.mean(axis=0), data - data.mean(axis=0)
-    weight, before = old.count * share, space.statistics
-    cross = before.cross + centred.T @ data + weight * np.outer(centre_step, mean_step)
+    if refit:
+        # One more row carries the step between the old and the new rows' means.
+        root = np.sqrt(old.count * share)
+        centred = np.vstack([values - values.mean(axis=0), root * centre_step])
+        data = np.vstack([data - data.mean(axis=0), root * mean_step])
+        space = _with_rows(space, centred, spread, data, is_present, model.n_targets)
+        # As in the ascent, free factors keep unit variance over all the rows.
+        scale = np.sqrt(space.statistics.square.diagonal() / space.statistics.dof)
+        scale[: model.n_targets] = 1
+        moment = space.moment + values[labelled].T @ values[labelled] + labelled_spread
+        new.centre /= scale
+        model.spaces[old.space] = replace(
+            space,
+            loadings=space.loadings.rescaled(scale),
+            statistics=space.statistics.rescaled(1 / scale),
+            moment=moment / np.outer(scale, scale),
+            count=space.count + float(labelled.sum()),
+            population=np.append(new.mean, new.centre[: model.n_targets]),
+        )
+
+
+def _with_rows(
+    space: VoxelSet, values: Array, spread: Array, data: Array, is_present: Array, n_targets: int
+) -> VoxelSet:
+    """Refit the loadings with more ``data`` and their factor ``values``; see ``gaps``."""
+    fit, dof = space.loadings, space.statistics.dof + len(is_present)
+    present = (space.voxels.present * space.statistics.dof + is_present.sum(axis=0)) / dof
+    before = space.statistics.reweighted(fit.mean, space.voxels.present / present)
+    fitted, weights = values @ fit.mean, np.vstack([is_present, is_present.any(axis=0)]) / present
+    data = fitted + weights * (data - fitted)
     statistics = Statistics(
-        cross.astype(before.cross.dtype),
-        before.square + centred.T @ centred + weight * np.outer(centre_step, centre_step) + spread,
-        before.voxel_squares + np.square(data).sum(axis=0) + weight * mean_step**2,
-        before.dof + len(data),
+        (before.cross + values.T @ data).astype(fit.mean.dtype),
+        before.square + values.T @ values + spread,
+        before.voxel_squares + np.square(data).sum(axis=0),
+        dof,
     )
-    loadings = space.loadings
-    for _ in range(10):
-        loadings, _ = update_loadings(loadings, statistics, model.n_targets, rounds=2)
-    model.spaces[old.space] = replace(
-        space,
-        loadings=loadings,
-        statistics=statistics,
-        moment=space.moment + values[labelled].T @ values[labelled] + labelled_spread,
-        count=space.count + float(labelled.sum()),
-        population=np.append(new.mean, new.centre[: model.n_targets]),
-    )
+    voxels, fit = replace(space.voxels, present=present), refitted(fit, statistics, n_targets)
+    return replace(space, voxels=voxels, loadings=fit, statistics=statistics)
 
 
 def _factor_values(
-    model: FactorModel, domain: Domain, rows: Array, codes: Array
+    model: FactorModel, domain: Domain, table: Table, codes: Array
 ) -> tuple[Array, Array, Array]:
     """Infer the factors given any ``codes``; sum the covariances of all and of labelled rows."""
-    labelled, target = ~np.isnan(codes[:, 0]), slice(model.n_targets)
-    first = np.zeros(len(rows), int)
-    views, projection = model.project(rows, first, [domain], model.readout(domain.space))
-    values, (covariance,) = views.factors(projection, first, model.known.own_variance)
-    gain = np.linalg.solve(covariance[target, target], covariance[target])
-    values[labelled] += (codes[labelled] - values[labelled, target]) @ gain
-    labelled_spread = labelled.sum() * (covariance - covariance[:, target] @ gain)
-    free = np.arange(len(covariance)) >= model.n_targets
-    values[~labelled] *= free
-    spread = labelled_spread + (~labelled).sum() * covariance * np.outer(free, free)
-    return values, spread, labelled_spread
+    readout, target = model.readout(domain.space), slice(model.n_targets)
+    free = np.arange(len(domain.switches)) >= model.n_targets
+    values, spreads = np.empty((len(codes), len(free))), np.zeros((2, len(free), len(free)))
+    for at in table.by_gaps():
+        own, labelled = codes[at], ~np.isnan(codes[at, 0])
+        first = np.zeros(len(own), int)
+        views, projection = model.project(table.rows[at], first, [domain], readout)
+        mean, (covariance,) = views.factors(projection, first, model.known.own_variance)
+        gain = np.linalg.solve(covariance[target, target], covariance[target])
+        values[at] = np.where(labelled[:, None], mean + (own - mean[:, target]) @ gain, mean * free)
+        spreads[0] += (~labelled).sum() * covariance * np.outer(free, free)
+        spreads[1] += labelled.sum() * (covariance - covariance[:, target] @ gain)
+    return values, spreads.sum(axis=0), spreads[1]

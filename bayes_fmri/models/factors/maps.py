@@ -1,4 +1,4 @@
-"""A domain's factor model as the linear decoder that it is."""
+"""What a fit says about each voxel: its loadings' SDs, and the linear decoder that it is."""
 
 from typing import NamedTuple
 
@@ -26,11 +26,41 @@ class LinearMaps(NamedTuple):
     intercept: Array  # (n_rows,)
 
 
+def loadings_sd(model: FactorModel, s: int) -> Array:
+    """Return the loadings' SDs, (n_factors, n_voxels), of space ``s``, in standardised units.
+
+    The ascent's variances hold the factor values fixed. Three things add to them: the factor
+    values are themselves read from the voxels; n rows fix a free factor's scale only to a relative
+    variance of 1 / 2n; and factor k can take a copy of free factor j's loadings, with variance
+    1 / n, less as j has voxels on which k is known to be zero.
+    """
+    space, fit = model.spaces[s], model.spaces[s].loadings
+    free = np.arange(len(space.factors)) >= model.n_targets
+    information = np.eye(model.n_factors)
+    for other in model.spaces:
+        if other.group == space.group:
+            information[np.ix_(other.factors, other.factors)] += other.loadings.information
+    covariance = np.linalg.inv(information[np.ix_(*[space.factors[free]] * 2)])
+    standard = fit.mean[free] * np.sqrt(fit.precision)
+    leverage = np.minimum(np.sum(standard * (covariance @ standard), axis=0), 0.999)
+    known = np.ones(len(free))
+    known[free] = np.maximum(1 - np.diag(covariance), 1e-3)
+
+    count = np.maximum(np.diag(space.statistics.square)[free], 1)
+    if stimuli := model.groups[space.group].stimuli:  # Tied rows count once.
+        longest = max(domain.count for domain in model.domains if domain.space == s)
+        count = np.minimum(count, max(len(stimuli), longest))
+    copies = 1 / (count * (1 + (1 - fit.inclusion) @ np.square(standard).T))
+    copies[free, np.arange(free.sum())] = 1 / (2 * count)
+    variance = fit.variance / np.outer(known, 1 - leverage) + copies @ np.square(fit.mean[free])
+    return np.asarray(np.sqrt(variance) * fit.active[:, None])
+
+
 def linear_maps(model: FactorModel, domain: Domain) -> LinearMaps:
     """The prediction, or each class's log odds, as ``weights @ x + intercept``."""
     space, readout, target = model.spaces[domain.space], model.readout(domain.space), model.target
     views, (mean,) = model.views([domain], readout)
-    filters = np.vstack([readout.filters, views.filters[0]])
+    filters = np.vstack([views.filters.common, views.filters.own[0]])
     probes, first = np.eye(len(filters) + 1, len(filters), -1), np.zeros(len(filters) + 1, int)
     evidence = target.evidence(views.likelihood(probes, first, model.known.own_variance))
     evidence = evidence * model.confidence([domain]).gain
@@ -44,31 +74,24 @@ def linear_maps(model: FactorModel, domain: Domain) -> LinearMaps:
         codes = np.array([[1 / target.sd]])
     reading, writing = (evidence[1:] - evidence[0]).T, codes @ readout.slopes * domain.switches
     unit, variance = space.voxels.sd * domain.scale, space.loadings.variance
-    maps = np.zeros((4, len(codes), len(space.voxels.varying)))
-    maps[..., space.voxels.varying] = (
-        reading @ filters / unit,
-        np.sqrt(reading[:, : len(variance)] ** 2 @ variance) / readout.noise / unit,
-        writing @ readout.loadings * unit,
-        np.sqrt(writing**2 @ variance) * unit,
-    )
+    spread = space.voxels.spread
     return LinearMaps(
-        maps[0], maps[1], maps[2], maps[3], base + evidence[0] - reading @ filters @ mean
+        spread(reading @ filters / unit),
+        spread(np.sqrt(reading[:, : len(variance)] ** 2 @ variance) / readout.noise / unit),
+        spread(writing @ readout.loadings * unit),
+        spread(np.sqrt(writing**2 @ variance) * unit),
+        base + evidence[0] - reading @ filters @ mean,
     )
 
 
 def signature(model: FactorModel, domain: Domain, possible: Array | slice) -> Signature:
     """What the model expects of a domain whose classes are the ``possible`` ones."""
-    voxels, maps, target = (
-        model.spaces[domain.space].voxels,
-        linear_maps(model, domain),
-        model.target,
-    )
+    voxels, target = model.spaces[domain.space].voxels, model.target
     (mean,), (code_mean,) = model.anchors([domain])
-    centre, variance = np.zeros((2, len(voxels.varying)))
-    readout, unit = model.readout(domain.space), voxels.sd * domain.scale
-    effects = np.zeros((len(code_mean), len(centre)))
-    effects[:, voxels.varying] = readout.slopes * domain.switches @ readout.loadings * unit
-    centre[voxels.varying], variance[voxels.varying] = mean * unit, unit**2
+    maps, readout = linear_maps(model, domain), model.readout(domain.space)
+    unit = voxels.sd * domain.scale
+    effects = voxels.spread(readout.slopes * domain.switches @ readout.loadings * unit)
+    centre, variance = voxels.spread(mean * unit), voxels.spread(unit**2)
     if isinstance(target, Classes):
         codes, weights = target.codes[possible], maps.weights[possible]
         shares = 1 / (1 + np.square(codes).sum(axis=1))
