@@ -17,7 +17,7 @@ from benchmarks.harness import report
 from models.noise_files import GRID_5MM, write_maps, write_runs, write_tables
 
 # Subjects, the grid, and regions.
-SIZES = {"small": (5, (40, 20, 1), 20), "usual": (6, GRID_5MM, 100), "large": (60, GRID_5MM, 100)}
+SIZES = {"small": (5, (40, 20, 1), 20), "usual": (5, GRID_5MM, 100), "large": (50, GRID_5MM, 100)}
 
 
 def measure(name, arguments, scratch, **environment):
@@ -32,7 +32,7 @@ def measure(name, arguments, scratch, **environment):
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(one.memory_info().rss for one in family))
-            time.sleep(0.05)
+            time.sleep(0.1)
     assert process.returncode == 0, (scratch / "log").read_text()
     row = {"command": name, "seconds": time.perf_counter() - start, "peak (MB)": peak / 1e6}
     with suppress(FileNotFoundError, KeyError):
