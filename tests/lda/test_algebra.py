@@ -27,6 +27,13 @@ def test_the_covariance_is_the_dense_one(shape, shrinkage):
     assert_allclose(covariance.correlation(np.array([2, 0])), expected, atol=1e-10)
 
 
+def test_collinear_features_in_single_precision():
+    rows = np.random.default_rng(0).normal(size=(400, 20)).astype(np.float32) / 20
+    rows = np.hstack([rows, rows @ rows[:20]])
+    found = NoiseRoot(rows).to_covariance(np.ones(40), 0.1, 400).solve(np.eye(40))
+    assert_allclose(found, np.linalg.inv(0.9 * rows.T @ rows + 0.1 * np.eye(40)), atol=1e-3)
+
+
 def test_no_example_is_kept():
     rows = np.random.default_rng(0).normal(size=(70, 500))
     loadings = NoiseRoot(rows.copy()).to_covariance(np.ones(500), 0.5, 70).loadings
@@ -105,6 +112,17 @@ def test_shared_products_tune_as_refitting_every_feature_does(monkeypatch):
     assert shared.shrinkage_ == direct.shrinkage_
     for name, value in vars(direct.decoder_.calibration).items():
         assert_allclose(getattr(shared.decoder_.calibration, name), value, rtol=0.02, atol=0.02)
+
+
+def test_people_of_one_example_count_as_noise():
+    study = simulate(4, (15, 25), 50, effect=3)
+    labels = {"site": study.subject, "subject": np.arange(160)}
+    nested, sites = (HierarchicalLDA(e).fit(*study[:2], labels) for e in ("site/subject", "site"))
+    assert nested.tau_["effect"].values.tolist() == ["site", "site:condition"]
+    assert_allclose(nested.patterns_, sites.patterns_, atol=1e-8)
+    found, expected = (model.predict_proba(study.X, labels) for model in (nested, sites))
+    assert np.abs(found - expected).mean() < 0.03
+    assert len(nested.partial_fit(study.X[::-1], study.y[::-1], domains=labels).tau_) == 4
 
 
 def test_pooled_residuals_keep_most_of_the_gain_from_correlations(monkeypatch):

@@ -57,7 +57,9 @@ def domain_units(counts: Array, means: Array, squares: Array, all_may_differ: bo
     is_map = means.shape[2] >= _MAP_SIZE
     if not means.size or not (is_map or means.shape[1] > 1):
         return np.ones(len(means))
-    counts = np.broadcast_to(counts, means.shape)
+    # Many cells make do with fewer features.
+    step = max(min(means.size // 2**15, means.shape[2] // 40), 1)
+    counts, means, squares = (a[..., ::step] for a in np.broadcast_arrays(counts, means, squares))
     if is_map:
         in_view = _in_view(counts, means, squares)[:, None]
         counts, means, squares = counts * in_view, means * in_view, squares * in_view

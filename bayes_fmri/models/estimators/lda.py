@@ -14,7 +14,6 @@ from bayes_fmri.data.domains import Label, domain_names
 from bayes_fmri.models.estimators.own_voxels import OwnVoxelsClassifier
 from bayes_fmri.models.estimators.signatures import weights_image
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.design import Design
 from bayes_fmri.models.hierarchy.prior import Prior
 from bayes_fmri.models.hierarchy.protocols import THETA, MeansFit, Predictive
@@ -25,7 +24,7 @@ from bayes_fmri.models.lda.borrowing import Loan, pools
 from bayes_fmri.models.lda.decoder import LinearDecoder
 from bayes_fmri.models.lda.fit import CorrelatedFit
 from bayes_fmri.models.lda.geometry import share_geometry
-from bayes_fmri.models.lda.means import Means, MeansSource
+from bayes_fmri.models.lda.means import Means, MeansSource, separable_components
 from bayes_fmri.models.lda.rules import Rules
 
 if TYPE_CHECKING:
@@ -229,16 +228,16 @@ class HierarchicalLDA(OwnVoxelsClassifier):
     def _build_system(self, statistics: CellStatistics) -> System:
         """While the covariance stays as it is, so does the prior on the variance ratios."""
         size = statistics.cell_counts.sum(), len(statistics.conditions)
+        components = separable_components(statistics)
         if hasattr(self, "decoder_") and self.decoder_.is_current(*size):
-            earlier = self._source().system
-            basis = CovariateBasis.from_moments(statistics.covariates, statistics.counts)
-            design = Design.build(statistics, len(basis.names))
-            if design.components == earlier.design.components:
-                shape = len(design.components), design.n_fixed
+            earlier, basis = self._source().system, statistics.basis()
+            if components == earlier.design.components:
+                design = Design.build(statistics, len(basis.names), components)
+                shape = len(components), design.n_fixed
                 prior = Prior.build("empirical", statistics.pooled, shape, None)
                 prior = replace(prior, location=earlier.prior.location, spread=earlier.prior.spread)
                 return System(statistics, basis, design, prior)
-        return System.build(statistics, "empirical")
+        return System.build(statistics, "empirical", components=components)
 
     def _check_settings(self, statistics: CellStatistics) -> None:
         super()._check_settings(statistics)

@@ -18,7 +18,9 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores
+from bayes_fmri.models.calibration.folds import Fold
 from bayes_fmri.models.lda.covariance import Covariance, Metric
+from bayes_fmri.models.lda.residuals import pooled_rows
 
 # Candidates for the identity's share of P and for the floor of B, with their log priors. These are
 # strong, since a person's examples are far from independent evidence.
@@ -55,6 +57,50 @@ class Loan(NamedTuple):
         return cls(noise, signal, variances / size**2, covariance.n_examples)
 
 
+class _Spectrum(NamedTuple):
+    """P at one share of the identity, and B once P is the identity."""
+
+    deviations: Array  # P's, along the pool's axes
+    rest: float  # its variance across them
+    directions: Array  # B's axes
+    strengths: Array  # and its variances
+
+    def gains(self, floor: float) -> Array:
+        """How much lighter the penalty is along each direction than across all of them."""
+        return (1 + self.strengths / floor) / (1 + self.strengths / (floor + _STRENGTH))
+
+
+class _NearestMeans:
+    """Scores each fold's left-out examples by the class means of the others."""
+
+    def __init__(self, values: Array, classes: Array, folds: list[Fold]) -> None:
+        members = np.eye(classes.max() + 1)[classes]
+        self._folds = []
+        for rows, scored, _ in folds:
+            kept = members.copy()
+            kept[rows] = 0
+            self._folds.append(((kept / np.maximum(kept.sum(axis=0), 1)).T, scored))
+        scored = np.concatenate([fold.scored for fold in folds])
+        self._truth, self._sizes = classes[scored], np.sum(values[scored] ** 2, axis=1)
+        self._log_priors = np.log(members.mean(axis=0))
+        self._weight = min(len(values) / len(scored), 1.0)
+
+    def scores(self, points: Array, weights: Array | float = 1.0) -> Array:
+        """The scores and the means' half squared lengths, which both add up over coordinates."""
+        found = []
+        for average, scored in self._folds:
+            means = average @ points
+            solved = means * weights
+            along, lengths = points[scored] @ solved.T, np.sum(means * solved, axis=1) / 2
+            found.append([along - lengths, np.broadcast_to(lengths, along.shape)])
+        return np.concatenate(found, axis=1)
+
+    def loss(self, found: Array) -> float:
+        """Of such ``scores``, once they are calibrated."""
+        scores = ClassScores(found[0], sizes=self._sizes, length=found[1])
+        return Calibration.learn(scores, self._truth, self._log_priors, self._weight)[1]
+
+
 @dataclass(frozen=True)
 class Pool:
     """The other studies' noise and signal, on orthonormal axes of which P is diagonal.
@@ -88,11 +134,11 @@ class Pool:
         noise = np.vstack([loan.noise * own for loan, own in zip(loans, factors, strict=True)])
         signal = np.vstack([loan.signal for loan in loans]) * scale
         signal /= np.maximum(np.linalg.norm(signal, axis=1, keepdims=True), 1e-300)
-        signal = _fewer(signal, _MOST_AXES)
+        signal = pooled_rows(signal, _MOST_AXES)
         if n_features <= _MOST_ROWS:
             variances, axes = np.linalg.eigh((noise.T @ noise).astype(float))
             return cls(scale, axes.T, np.maximum(variances, 0), 0.0, signal @ axes, len(loans))
-        noise = _fewer(noise, _MOST_ROWS)
+        noise = pooled_rows(noise, _MOST_ROWS)
         axes, variances = _principal(noise, _MOST_AXES)
         further = _principal(signal - signal @ axes.T @ axes, _MOST_AXES // 2, np.sum(signal**2))[0]
         rest = max(float(np.sum(noise**2) - variances.sum()), 0.0) / (n_features - len(axes))
@@ -101,14 +147,14 @@ class Pool:
         return cls(scale, axes, variances, rest, signal @ axes.T, len(loans))
 
     @cached_property
-    def _spectra(self) -> list[tuple[Array, Array, Array]]:
-        """For each of the shares: P's SDs, and B's axes and variances once P is the identity."""
-        found = []
+    def _spectra(self) -> dict[float, _Spectrum]:
+        found = {}
         for share in _SHARES:
             deviations = np.sqrt((1 - share) * self.variances + share)
             directions, strengths = _principal(self.signal / deviations, _MOST_AXES)
             strengths *= len(self.scale) / (strengths.sum() or 1.0)
-            found.append((deviations, directions, strengths))
+            rest = (1 - share) * self.rest + share
+            found[share] = _Spectrum(deviations, rest, directions, strengths)
         return found
 
     def scale_for(self, noise: Array) -> Array:
@@ -116,68 +162,44 @@ class Pool:
 
         A small study's own SDs are too rough: their errors would undo the pooled correlations.
         """
-        own, shared = (
-            np.divide(1, np.sqrt(noise), 0 * noise, where=noise > 0),
-            noise * self.scale > 0,
-        )
+        own = np.divide(1, np.sqrt(noise), 0 * noise, where=noise > 0)
+        shared = noise * self.scale > 0
         size = np.sqrt(np.mean((noise * self.scale**2)[shared])) if shared.any() else 1.0
         return np.where(shared, self.scale / size, own)
 
-    def choose(
-        self, values: Array, classes: Array, folds: list[tuple[Array, Array]]
-    ) -> tuple[Metric, float]:
+    def choose(self, values: Array, classes: Array, folds: list[Fold]) -> tuple[Metric, float]:
         """The metric under which left-out examples are nearest to their means, and its log odds.
 
-        ``values`` are scaled and about their mean, and ``folds`` holds each one's left-out rows and
-        those of them to score.
+        ``values`` are scaled and about their mean.
         """
-        inside, members = values @ self.axes.T, np.eye(classes.max() + 1)[classes]
-        averages = []
-        for rows, _ in folds:
-            kept = members.copy()
-            kept[rows] = 0
-            averages.append((kept / np.maximum(kept.sum(axis=0), 1)).T)
+        nearest, inside = _NearestMeans(values, classes, folds), values @ self.axes.T
+        outside = nearest.scores(values) - nearest.scores(inside)
+        losses, firmness = {}, min(self.n_lenders / _MANY_LENDERS, 1.0)
+        for share, spectrum in self._spectra.items():
+            white = inside / spectrum.deviations
+            plain = nearest.scores(white) + outside / spectrum.rest
+            along = white @ spectrum.directions.T
+            for floor in _FLOORS:
+                loss = nearest.loss(plain + nearest.scores(along, spectrum.gains(floor) - 1))
+                losses[share, floor] = loss - firmness * (_SHARES[share] + _FLOORS[floor])
+        share, floor = min(losses, key=losses.__getitem__)
+        members = np.eye(classes.max() + 1)[classes]
+        residuals = values - members @ ((members / members.sum(axis=0)).T @ values)
+        return self._metric(self._spectra[share], floor, residuals)
 
-        def nearness(points: Array, weights: Array | float = 1.0) -> Array:
-            scores = []
-            for average, (_, scored) in zip(averages, folds, strict=True):
-                means = average @ points
-                solved = means * weights
-                along, lengths = points[scored] @ solved.T, np.sum(means * solved, axis=1) / 2
-                scores.append([along - lengths, 0 * along + lengths])
-            return np.concatenate(scores, axis=1)
-
-        truth = classes[np.concatenate([scored for _, scored in folds])]
-        sizes = np.concatenate([np.sum(values[scored] ** 2, axis=1) for _, scored in folds])
-        weight = min(len(values) / len(truth), 1.0)
-        outside, log_priors = nearness(values) - nearness(inside), np.log(members.mean(axis=0))
-        found, firmness = [], min(self.n_lenders / _MANY_LENDERS, 1.0)
-        for (share, log_prior), spectrum in zip(_SHARES.items(), self._spectra, strict=True):
-            deviations, directions, strengths = spectrum
-            rest, white = (1 - share) * self.rest + share, inside / deviations
-            plain, along = nearness(white) + outside / rest, white @ directions.T
-            for floor, other_log_prior in _FLOORS.items():
-                # How much lighter the penalty is along each direction than across all of them.
-                gains = (1 + strengths / floor) / (1 + strengths / (floor + _STRENGTH))
-                near, lengths = plain + nearness(along, gains - 1)
-                scores = ClassScores(near, sizes=sizes, length=lengths)
-                loss = Calibration.learn(scores, truth, log_priors, weight)[1]
-                loss -= firmness * (log_prior + other_log_prior)
-                found.append((loss, deviations, rest, directions, gains))
-        _, deviations, rest, directions, gains = min(found, key=lambda one: one[0])
-        root = np.eye(len(deviations)) + directions.T * (np.sqrt(gains) - 1) @ directions
-        root /= deviations[:, None]
-        # The map keeps the size of the noise.
-        averaging = members / members.sum(axis=0)
-        whole, part = (points - members @ (averaging.T @ points) for points in (values, inside))
-        total = np.sum(whole**2)
-        left = total - np.sum(part**2)
-        size = float(np.sqrt((np.sum((part @ root) ** 2) + left / rest) / total)) if total else 1.0
+    def _metric(self, spectrum: _Spectrum, floor: float, residuals: Array) -> tuple[Metric, float]:
+        """The map that keeps the size of a study's ``residuals``, and the log odds of borrowing."""
+        deviations, rest, directions, _ = spectrum
+        stretch = directions.T * (np.sqrt(spectrum.gains(floor)) - 1) @ directions
+        root = (np.eye(len(deviations)) + stretch) / deviations[:, None]
+        inside, total = residuals @ self.axes.T, np.sum(residuals**2)
+        outside = (total - np.sum(inside**2)) / rest
+        size = float(np.sqrt((np.sum((inside @ root) ** 2) + outside) / total)) if total else 1.0
         metric = Metric(self.axes, (root / size).astype(self.axes.dtype), rest**-0.5 / size)
         # The noise is alike if it is likelier under P than under the identity, at any size.
-        whitened = np.sum((part / deviations) ** 2) + left / rest
+        misfit = np.sum((inside / deviations) ** 2) + outside
         volume = 2 * np.log(deviations).sum() + (len(self.scale) - len(deviations)) * np.log(rest)
-        is_alike = whitened * np.exp(volume / len(self.scale)) < total
+        is_alike = misfit * np.exp(volume / len(self.scale)) < total
         return metric, _ODDS_PER_LENDER * self.n_lenders * float(is_alike)
 
 
@@ -190,14 +212,6 @@ def pools(loans: Sequence[Loan], borrowers: Sequence[int]) -> Iterator[Pool]:
             yield Pool.gather([loans[index] for index in lenders if index != borrower])
         else:
             yield (common := common or Pool.gather([loans[index] for index in lenders]))
-
-
-def _fewer(rows: Array, most: int) -> Array:
-    """Sums of rows with random signs, which have the same expected products."""
-    if len(rows) <= most:
-        return rows
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], rows.dtype), (len(rows), 1))
-    return np.array([(rows[i::most] * signs[i::most]).sum(axis=0) for i in range(most)])
 
 
 def _principal(rows: Array, most: int, size: float = 0.0) -> tuple[Array, Array]:

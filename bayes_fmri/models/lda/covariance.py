@@ -8,10 +8,13 @@ Woodbury's identity inverts it through a Cholesky factor, of the smaller of R'R 
 that borrows from others has the same form after a linear map, its ``Metric``.
 """
 
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, byref, c_int, c_void_p
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+from numba.extending import get_cython_function_address
 from scipy import linalg
 
 from bayes_fmri._runtime.arrays import Array
@@ -170,7 +173,8 @@ class NoiseRoot:
         self._are_examples = len(residuals) < residuals.shape[1]
         if not self._are_examples:
             parts = (residuals[rows] for rows in blocks(len(residuals), 8192))
-            residuals = cholesky(sum((part.T @ part for part in parts), np.zeros(1))).T
+            scatter = sum((part.T @ part for part in parts), np.zeros(1))
+            residuals = cholesky(scatter, _rounding(scatter, residuals.dtype)).T
         self.rows, self.products = residuals, residuals @ residuals.T
 
     def to_covariance(self, scale: Array, shrinkage: float, n_examples: int) -> Covariance:
@@ -184,21 +188,48 @@ class NoiseRoot:
             axes = np.linalg.eigh(products[group, group])[1].T
             rows[group], products[group] = axes @ rows[group], axes @ products[group]
             products[:, group] = products[:, group] @ axes.T
-        units = np.diag(np.full(len(rows), (1 - shrinkage) ** 0.5, rows.dtype))
-        core = whitened(products, shrinkage, units).T
+        root = cholesky((1 - shrinkage) * products, shrinkage)
+        core = linalg.get_lapack_funcs("trtri", [root])(root, lower=True, overwrite_c=True)[0]
+        core *= (1 - shrinkage) ** 0.5
         rows, core = np.ascontiguousarray(rows), np.ascontiguousarray(core)
         return Covariance(scale, rows, core, shrinkage, n_examples)
 
 
-def whitened(products: Array, shrinkage: float, vectors: Array) -> Array:
-    """Rows whose products are those of ``vectors`` under the inverse of shrunken ``products``."""
-    root = cholesky((1 - shrinkage) * products, shrinkage)
-    return np.asarray(linalg.solve_triangular(root, vectors.T, lower=True, check_finite=False).T)
-
-
 def cholesky(products: Array, ridge: float = 0.0) -> Array:
-    """The lower factor once ``ridge`` is added, in place, or enough to outweigh rounding."""
-    rounding = 8 * np.finfo(products.dtype).eps * np.linalg.norm(products)
-    products.flat[:: len(products) + 1] += max(ridge, rounding, 1e-30)
+    """The lower factor once ``ridge`` is added, in place."""
     # The transpose is in LAPACK's order, so it is not copied.
-    return np.asarray(linalg.cholesky(products.T, True, overwrite_a=True, check_finite=False))
+    matrix = _with_ridge(products, ridge).T
+    return np.asarray(linalg.cholesky(matrix, True, overwrite_a=True, check_finite=False))
+
+
+def solve_shrunken(products: Array, shrinkage: float, vectors: Array) -> Array:
+    """The rows of ``vectors`` times the inverse of shrunken ``products``.
+
+    SciPy's wrappers hold the GIL, so LAPACK is called directly, which lets folds run side by side.
+    """
+    matrix = _with_ridge(np.multiply(products, 1 - shrinkage, order="C"), shrinkage)
+    solved, failed = np.array(vectors, matrix.dtype, order="C"), c_int()
+    size, count = byref(c_int(len(matrix))), byref(c_int(len(solved)))
+    _solver(matrix.dtype)(
+        b"L", size, count, matrix.ctypes, size, solved.ctypes, size, byref(failed)
+    )
+    if failed.value:
+        raise np.linalg.LinAlgError("A fold's covariance is not positive definite.")
+    return solved
+
+
+@cache
+def _solver(dtype: np.dtype[np.floating]) -> Callable[..., None]:
+    name = "sposv" if dtype == np.float32 else "dposv"
+    address = get_cython_function_address("scipy.linalg.cython_lapack", name)
+    return CFUNCTYPE(None, *[c_void_p] * 8)(address)
+
+
+def _with_ridge(products: Array, ridge: float) -> Array:
+    """In place, and enough to outweigh rounding."""
+    products.flat[:: len(products) + 1] += max(ridge, _rounding(products, products.dtype), 1e-30)
+    return products
+
+
+def _rounding(products: Array, dtype: np.dtype[np.floating]) -> float:
+    return float(8 * np.finfo(dtype).eps * np.linalg.norm(products))

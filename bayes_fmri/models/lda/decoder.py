@@ -1,24 +1,30 @@
 """The fitted decoder: a covariance, a calibration, and the rules that follow from the means."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
+from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.lda.borrowing import Pool
 from bayes_fmri.models.lda.covariance import Covariance, NoiseRoot
 from bayes_fmri.models.lda.means import Means, MeansSource
+from bayes_fmri.models.lda.refits import merge_alike
 from bayes_fmri.models.lda.relevance import extra_weight, feature_scale, plain_scale
 from bayes_fmri.models.lda.residuals import noise_rows
 from bayes_fmri.models.lda.rules import Rules
-from bayes_fmri.models.lda.tuning import tune
+from bayes_fmri.models.lda.tuning import Tuning, tune
 
 # New examples enter the covariance once it lacks a fifth of all; doubling it retunes the decoder.
 _ABSORB_GROWTH, _RETUNE_GROWTH = 1.25, 2.0
 # Examples in another memory order are copied once, rather than in every fold, up to this size.
 _LARGEST_COPY = 2**28
+# Up to this many values, NumPy's and SciPy's BLAS threads only get in each other's way.
+_UNTHREADED_SIZE = 2**20
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class LinearDecoder:
     n_tuned : int
         How many examples the covariance held when the decoder was tuned.
     rules : Rules
-        Ready for the domains of the latest examples, and for a wholly new one.
+        Ready for a wholly new domain, and for those of the latest examples that have several.
     loss : float
         Of the left-out examples when it was tuned.
     f_weight : float
@@ -70,48 +76,67 @@ class LinearDecoder:
         """
         system, n_examples = source.system, source.system.statistics.cell_counts.sum()
         if earlier and earlier.is_current(n_examples, len(batch.conditions)):
-            means, domains = earlier.choose(source).fit(), np.unique(batch.domains.codes)
-            rules = earlier.rules_for(means, domains)
+            means = earlier.choose(source).fit()
+            rules = earlier.rules_for(means, np.intersect1d(_repeated(system), batch.domains.codes))
             return replace(earlier, rules=rules, slope_shift=means.slope_shift)
 
         if batch.values.nbytes <= _LARGEST_COPY:
             batch = replace(batch, values=np.ascontiguousarray(batch.values))
+        with one_blas_thread() if batch.values.size <= _UNTHREADED_SIZE else nullcontext():
+            return cls._learn(source, batch, earlier, shrinkage, offer)
+
+    @classmethod
+    def _learn(
+        cls,
+        source: MeansSource,
+        batch: Batch,
+        earlier: "LinearDecoder | None",
+        shrinkage: float | None,
+        offer: "tuple[LinearDecoder, Pool] | None",
+    ) -> "LinearDecoder":
+        system, held = source.system, earlier.covariance if earlier else None
         covariates = system.basis.standardize(batch.covariates)
         ones, codes = np.ones(len(covariates)), (batch.domains.codes, batch.condition_codes)
-        examples = Examples(batch.values, *codes, covariates, ones, ones)
-        held = earlier.covariance if earlier else None
-        n_held, plain = len(batch.values) + (held.n_examples if held else 0), plain_scale(system)
-        metric, scale = (held.metric, held.scale) if held and held.metric else (None, None)
+        examples, plain = (
+            Examples(batch.values, *codes, covariates, ones, ones),
+            plain_scale(system),
+        )
+        n_held = n_tuned = len(batch.values) + (held.n_examples if held else 0)
         if offer:
-            source, n_tuned = offer[0].choose(source), n_held
+            source = offer[0].choose(source)
             tuning = tune(source, batch, examples, plain, None, shrinkage, offer[1])
-            shrinkage, calibration, distance, loss, f_weight, metric, scale = tuning
-            if metric is None or loss > offer[0].loss:
+            if tuning.metric is None or tuning.loss > offer[0].loss:
                 return offer[0]
-        elif (
-            earlier
-            and n_held < _RETUNE_GROWTH * earlier.n_tuned
-            and earlier.rules.n_conditions == len(batch.conditions)
-        ):
-            source, n_tuned = earlier.choose(source), earlier.n_tuned
-            shrinkage, calibration = earlier.covariance.shrinkage, earlier.calibration
-            distance, loss, f_weight = earlier.distance, earlier.loss, earlier.f_weight
+        elif earlier and earlier._is_tuned(n_held, len(batch.conditions)):
+            source, n_tuned, tuning = earlier.choose(source), earlier.n_tuned, earlier._tuning()
         else:
             sources = [replace(source, spatial=None), *([source] if source.spatial else [])]
             tunings = [tune(one, batch, examples, plain, held, shrinkage) for one in sources]
-            best = int(np.argmin([tuning.loss for tuning in tunings]))
-            source, n_tuned = sources[best], n_held
-            shrinkage, calibration, distance, loss, f_weight, *_ = tunings[best]
+            tuning, source = min(zip(tunings, sources, strict=True), key=lambda pair: pair[0].loss)
+        shrinkage, calibration, distance, loss, f_weight, metric, scale = tuning
 
+        # Only domains of one example are merged, and those get no rule of their own.
+        source, _, examples = merge_alike(source, batch, examples)
         means, rows = source.fit(), np.arange(len(batch.values))
-        scale = feature_scale(means, n_examples, plain, f_weight) if scale is None else scale
+        if scale is None:
+            scale = feature_scale(means, system.statistics.cell_counts.sum(), plain, f_weight)
         scatter = NoiseRoot(noise_rows(examples, rows, means, scale, held, source.n_jobs, metric))
         covariance = replace(scatter.to_covariance(scale, shrinkage, n_held), metric=metric)
-        rules = Rules.build(means, np.arange(len(means.cells)), covariance, calibration, distance)
+        rules = Rules.build(means, _repeated(system), covariance, calibration, distance)
         shift, is_spatial = means.slope_shift, source.spatial is not None
         return cls(
             covariance, calibration, distance, shift, is_spatial, n_tuned, rules, loss, f_weight
         )
+
+    def _is_tuned(self, n_examples: int, n_conditions: int) -> bool:
+        return (
+            n_examples < _RETUNE_GROWTH * self.n_tuned and self.rules.n_conditions == n_conditions
+        )
+
+    def _tuning(self) -> Tuning:
+        own = self.covariance
+        chosen = own.shrinkage, self.calibration, self.distance, self.loss, self.f_weight
+        return Tuning(*chosen, own.metric, own.scale if own.metric else None)
 
     def widened(self, covariates: Array, classes: Array, change: float) -> "LinearDecoder":
         """As ``Calibration.widened``, and for common units that were divided by ``change``."""
@@ -161,3 +186,8 @@ class LinearDecoder:
     def choose(self, source: MeansSource) -> MeansSource:
         """``source``, with its spatial prior only if the decoder uses that."""
         return source if self.is_spatial else replace(source, spatial=None)
+
+
+def _repeated(system: System) -> Array:
+    """The domains that may be expected to give further examples: those that gave several."""
+    return np.flatnonzero(system.statistics.cell_counts.sum(axis=1) > 1)

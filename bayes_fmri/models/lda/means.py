@@ -9,6 +9,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri.data.domains import Label
 from bayes_fmri.models.hierarchy.batch import Batch
+from bayes_fmri.models.hierarchy.design import Component, Design, type_codes
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.protocols import MeansFit
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -92,3 +93,10 @@ class MeansSource:
         no_domains = np.zeros(len(statistics.domains), bool)
         left = statistics.without(CellStatistics.from_batch(batch, rows, self.n_jobs), no_domains)
         return replace(self, system=replace(self.system, statistics=left)).fit()
+
+
+def separable_components(statistics: CellStatistics) -> list[Component]:
+    """The usual random effects, less those of a type with one example a level: they are noise."""
+    sizes, codes = statistics.cell_counts.sum(axis=1), type_codes(statistics)
+    components = Design.build(statistics).components
+    return [one for one in components if np.bincount(codes[one.columns], sizes).max() > 1]

@@ -8,7 +8,9 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
+from bayes_fmri.data.domains import Domains, Effects
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
+from bayes_fmri.models.hierarchy.design import Design
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.lda.covariance import cholesky
 from bayes_fmri.models.lda.means import Means, MeansSource
@@ -22,6 +24,25 @@ class Refit(NamedTuple):
     examples: Examples
     means: Means
     scale: Array
+
+
+def merge_alike(
+    source: MeansSource, batch: Batch, examples: Examples
+) -> tuple[MeansSource, Batch, Examples]:
+    """The same model with domains as one where no effect tells them apart, which is quicker."""
+    system, domains = source.system, batch.domains
+    effects = Effects(tuple(dict.fromkeys(each.columns for each in system.design.components)))
+    levels = domains.effects.levels(domains.labels, effects.columns)
+    places = {level: place for place, level in enumerate(dict.fromkeys(levels))}
+    is_whole = system.statistics.cell_counts.sum() <= len(batch.values)
+    if len(places) == len(levels) or source.spatial or not is_whole:
+        return source, batch, examples
+    codes = np.array([places[level] for level in levels])[domains.codes]
+    batch = replace(batch, domains=Domains(effects, [*places], codes), design=None)
+    statistics = CellStatistics.from_batch(batch, n_jobs=source.n_jobs)
+    design = Design.build(statistics, system.design.n_covariates, system.design.components)
+    source = replace(source, system=replace(system, statistics=statistics, design=design))
+    return source, batch, examples._replace(domains=codes)
 
 
 def refit_features(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import REORDER, kernel
+from bayes_fmri._runtime.kernels import REORDER, blocks, kernel
 from bayes_fmri.models.hierarchy.batch import Examples, map_columns
 from bayes_fmri.models.lda.covariance import Covariance, Metric
 from bayes_fmri.models.lda.means import Means
@@ -35,7 +35,7 @@ def noise_rows(
     earlier: Covariance | None,
     n_jobs: int | None,
     metric: Metric | None = None,
-    double_size: int = 2**21,
+    double_size: int = 2**17,
 ) -> Array:
     """The R of ``Covariance``, from some rows and from what an earlier covariance holds.
 
@@ -47,7 +47,7 @@ def noise_rows(
     n_rows = n_kept + len(rows)
     signs: Array = np.ones(len(rows))
     if min(n_rows, n_features) > MOST_RANK:
-        # Sums of rows with random signs have the same expected scatter as the rows.
+        # As ``pooled_rows``, without holding the rows.
         n_rows, signs = MOST_RANK, np.random.default_rng(0).choice([-1.0, 1.0], len(rows))
     large = (len(examples.values) + n_earlier) * n_features > double_size
     result = np.zeros((n_rows, n_features), np.float32 if large else np.float64)
@@ -97,6 +97,16 @@ def centre_rows(
     slopes = np.ascontiguousarray(slopes)
     plan = _Plan(rows, places, order, signs, examples.covariates[rows], table, slopes, scale)
     return result, _run(examples.values, plan, result, n_jobs)
+
+
+def pooled_rows(rows: Array, most: int) -> Array:
+    """Sums of rows with random signs, which have the same expected products."""
+    if len(rows) <= most:
+        return rows
+    signed = rows * np.random.default_rng(0).choice(np.array([-1, 1], rows.dtype), (len(rows), 1))
+    for some in blocks(len(rows), most)[1:]:
+        signed[: some.stop - some.start] += signed[some]
+    return signed[:most].copy()
 
 
 def _run(values: Array, plan: _Plan, result: Array, n_jobs: int | None) -> Array:

@@ -3,6 +3,8 @@
 Each fold's inner products are found once, and a Cholesky factor then scores a candidate.
 """
 
+from bisect import bisect
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
 from itertools import islice
@@ -14,14 +16,15 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores
+from bayes_fmri.models.calibration.folds import Fold
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
 from bayes_fmri.models.hierarchy.design import type_codes
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
+from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.lda.borrowing import Pool
 from bayes_fmri.models.lda.covariance import Covariance, Metric
 from bayes_fmri.models.lda.fold_scores import FoldProducts, FoldScores
 from bayes_fmri.models.lda.means import MeansSource
-from bayes_fmri.models.lda.refits import Refit, refit_features, refit_products
+from bayes_fmri.models.lda.refits import Refit, merge_alike, refit_features, refit_products
 from bayes_fmri.models.lda.relevance import F_WEIGHTS
 from bayes_fmri.models.lda.residuals import MOST_RANK, centre_rows
 from bayes_fmri.models.lda.rules import noisy_lengths
@@ -36,7 +39,7 @@ _FOLDS, _ENOUGH = 5, 700
 # Where folds are a small cost, there are twice as many.
 _SMALL_SIZE, _SMALL_RANK = 1_000_000, 256
 # BLAS threads do little for factorisations of these sizes, so folds run side by side.
-_THREADED_RANKS, _THREADED_SIZE = range(150, 2000), 2**23
+_THREADED_RANKS, _THREADED_SIZE = range(250, 2000), 2**23
 
 
 class Tuning(NamedTuple):
@@ -51,13 +54,14 @@ class Tuning(NamedTuple):
     scale: Array | None = None  # that which the metric follows
 
 
-class _Fold(NamedTuple):
-    """Some left-out examples."""
+class _LeftOut(NamedTuple):
+    """The scored examples of all folds."""
 
-    products: list[FoldProducts]  # for each candidate weight of the F statistics
-    is_new: Array
-    log_priors: Array
     rows: Array
+    is_new: Array  # (n_examples, n_types)
+    log_priors: Array
+    classes: Array
+    covariates: Array
 
 
 def tune(
@@ -73,120 +77,137 @@ def tune(
 
     What a ``pool`` of other studies lends takes the place of the features' own F statistics.
     """
-    system = source.system
-    varying = np.flatnonzero(system.prior.varying)
-    n_examples = len(batch.values) + (earlier.n_examples if earlier else 0)
-    if len(varying) > MOST_RANK:
-        n_examples = min(n_examples, MOST_RANK)
-    centre = _IF_BORROWED if pool or (earlier and earlier.metric) else 0.0
-    odds = np.exp(_LOG_ODDS) * max(len(varying), 1) / n_examples
-    candidates, penalties = odds / (1 + odds), ((_LOG_ODDS - centre) / _PRIOR_SD) ** 2 / 2
-    if shrinkage is not None:
-        candidates, penalties = np.array([shrinkage]), np.zeros(1)
-
-    statistics, levels = system.statistics, domain_levels(system.statistics)
+    system, n_rows = source.system, len(batch.values)
+    n_features = max(int(np.count_nonzero(system.prior.varying)), 1)
     metric, scale = (earlier.metric, earlier.scale) if earlier and earlier.metric else (None, None)
-    is_whole = statistics.cell_counts.sum() <= len(batch.values) <= MOST_RANK and earlier is None
-    shares_products = plain is not None and is_whole and source.spatial is None and not pool
-    shape = len(batch.values), len(batch.values) if shares_products else len(varying)
-    thorough = shape[0] * shape[1] <= _SMALL_SIZE and (shares_products or min(shape) <= _SMALL_RANK)
+    n_examples = n_rows + (earlier.n_examples if earlier else 0)
+    penalties = _penalties(n_examples, n_features, bool(pool or metric))
+    penalties = penalties if shrinkage is None else {shrinkage: 0.0}
+
+    is_whole = system.statistics.cell_counts.sum() <= n_rows and not (earlier or source.spatial)
+    shared = plain if is_whole and n_rows <= MOST_RANK and not pool else None
+    shape = n_rows, n_features if shared is None else n_rows
+    is_small = np.prod(shape) <= _SMALL_SIZE and (shared is not None or min(shape) <= _SMALL_RANK)
+    folds, left_out = _plan(system, batch, examples, bool(is_small))
+    if left_out is None:
+        best = min(penalties, key=penalties.__getitem__)
+        guess = Calibration.guess(best / n_features, len(system.statistics.effects.types))
+        return Tuning(best, guess, n_features / best, 0.0, metric=metric, scale=scale)
+    source, batch, examples = merge_alike(source, batch, examples)
+
+    log_odds, rows = 0.0, [fold.rows for fold in folds]
+    if pool:
+        means, every = source.fit(), np.arange(n_rows)
+        origins = means.population.mean(axis=0)[None], np.zeros_like(every)
+        scale, dtype = pool.scale_for(means.noise), pool.axes.dtype
+        values, _ = centre_rows(examples, every, origins, means.slopes, scale, dtype, source.n_jobs)
+        metric, log_odds = pool.choose(values, examples.classes, folds)
+    if shared is None:
+        refits = refit_features(source, batch, examples, rows, plain, scale)
+    else:
+        refits = refit_products(source, batch, examples, rows, shared)
+    products = _products(refits, folds, shape, earlier, metric, source.n_jobs)
+    n_jobs = source.n_jobs if min(shape) >= _THREADED_RANKS.start else 1
+    found = _choose(products, left_out, penalties, bool(metric), n_jobs)
+    return found._replace(loss=found.loss - log_odds, metric=metric, scale=scale)
+
+
+def _penalties(n_examples: int, n_features: int, borrows: bool) -> dict[float, float]:
+    """The negative log prior of each candidate shrinkage, ascending."""
+    rank = min(n_examples, MOST_RANK) if n_features > MOST_RANK else n_examples
+    odds = np.exp(_LOG_ODDS) * n_features / rank
+    penalties = ((_LOG_ODDS - borrows * _IF_BORROWED) / _PRIOR_SD) ** 2 / 2
+    return dict(zip((odds / (1 + odds)).tolist(), penalties.tolist(), strict=True))
+
+
+def _plan(
+    system: System, batch: Batch, examples: Examples, thorough: bool
+) -> tuple[list[Fold], _LeftOut | None]:
+    """The folds that keep an example of each class, and what is known of the scored examples."""
+    statistics, domains, classes = system.statistics, examples.domains, examples.classes
+    levels = np.array([*type_codes(statistics).values()], np.intp)
+    levels = levels.reshape(-1, len(statistics.domains))
     # Domains are left out of the batch, not of the statistics, so it needs several of its own.
-    left_out, plans, several = [], [], bool(np.ptp(examples.domains))
-    for rows, scored, _ in batch.planner(system.prior.varying).plan(
+    folds, parts, several = [], [], bool(np.ptp(domains))
+    for fold in batch.planner(system.prior.varying).plan(
         2 * _FOLDS if thorough and not several else _FOLDS,
         has_others=several,
         enough=np.inf if thorough else _ENOUGH,
         swap=thorough,
-        levels=list(levels[examples.domains].T),
+        levels=list(levels[:, domains]),
     ):
-        counts = statistics.cell_counts
-        np.subtract.at(counts, (examples.domains[rows], examples.classes[rows]), 1)
-        if (counts > 0).any(axis=0).all():
-            left_out.append(rows)
-            plans.append((scored, np.maximum(counts, 0)))
-    if not plans:
-        best = float(candidates[penalties.argmin()])
-        guess = Calibration.guess(best / max(len(varying), 1), levels.shape[1])
-        return Tuning(best, guess, len(varying) / best, 0.0, metric=metric, scale=scale)
-    log_odds = 0.0
-    if pool:
-        means, rows = source.fit(), np.arange(len(batch.values))
-        origins = means.population.mean(axis=0)[None], np.zeros_like(rows)
-        scale, dtype = pool.scale_for(means.noise), pool.axes.dtype
-        values, _ = centre_rows(examples, rows, origins, means.slopes, scale, dtype, source.n_jobs)
-        pairs = [(rows, scored) for rows, (scored, _) in zip(left_out, plans, strict=True)]
-        metric, log_odds = pool.choose(values, examples.classes, pairs)
+        counts, rows = statistics.cell_counts.copy(), fold.scored
+        np.subtract.at(counts, (domains[fold.rows], classes[fold.rows]), 1)
+        if (totals := np.maximum(counts, 0).sum(axis=0)).all():
+            is_new = np.empty((len(rows), len(levels)), bool)
+            for column, level in enumerate(levels):
+                is_new[:, column] = ~np.isin(level[domains[rows]], level[(counts > 0).any(axis=1)])
+            log_priors = np.tile(np.log(totals / totals.sum()), (len(rows), 1))
+            parts.append((rows, is_new, log_priors, classes[rows], examples.covariates[rows]))
+            folds.append(fold)
+    return folds, _LeftOut(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 
-    if plain is not None and shares_products:
-        refits = refit_products(source, batch, examples, left_out, plain)
-    else:
-        refits = refit_features(source, batch, examples, left_out, plain, scale)
 
-    def score(task: tuple[list[Refit], Array, tuple[Array, Array]]) -> _Fold:
-        fits, rows, (scored, counts) = task
-        kept = np.setdiff1d(np.arange(len(batch.values)), rows)
-        products = [
-            FoldProducts(refit, kept, scored, earlier, metric, source.n_jobs) for refit in fits
-        ]
-        is_new = ~_is_known(levels, counts.any(axis=1))[examples.domains[scored]]
-        log_priors = np.tile(np.log(counts.sum(axis=0) / counts.sum()), (len(scored), 1))
-        return _Fold(products, is_new, log_priors, scored)
+def _products(
+    refits: Iterator[list[Refit]],
+    folds: list[Fold],
+    shape: tuple[int, int],
+    earlier: Covariance | None,
+    metric: Metric | None,
+    n_jobs: int | None,
+) -> list[tuple[FoldProducts, ...]]:
+    """For each candidate weight of the F statistics, every fold's."""
 
-    tasks, folds = zip(refits, left_out, plans, strict=True), []
+    def of_fold(task: tuple[list[Refit], Fold]) -> list[FoldProducts]:
+        own, fold = task
+        kept = np.delete(np.arange(shape[0]), fold.rows)
+        return FoldProducts.of_each(own, kept, fold.scored, earlier, metric, n_jobs)
+
+    tasks, found = zip(refits, folds, strict=True), []
     is_threaded = min(shape) in _THREADED_RANKS and shape[0] * shape[1] <= _THREADED_SIZE
     with one_blas_thread() if is_threaded else nullcontext():
         # Refits are large, so only those being scored are held.
-        while some := list(islice(tasks, thread_count(source.n_jobs) if is_threaded else 1)):
-            folds += map_threads(score, some, source.n_jobs)
+        while some := list(islice(tasks, thread_count(n_jobs) if is_threaded else 1)):
+            found += map_threads(of_fold, some, n_jobs)
             some.clear()
-    n_jobs = source.n_jobs if min(shape) >= _THREADED_RANKS.start else 1
-    found = _choose(folds, examples, candidates, penalties, bool(metric), n_jobs)
-    return found._replace(loss=found.loss - log_odds, metric=metric, scale=scale)
-
-
-def domain_levels(statistics: CellStatistics) -> Array:
-    """Each domain's level of each domain type, of shape (n_domains, n_types)."""
-    codes = list(type_codes(statistics).values())
-    return np.array(codes, np.intp).reshape(len(codes), len(statistics.domains)).T
-
-
-def _is_known(levels: Array, has_examples: Array) -> Array:
-    known = [np.isin(level, level[has_examples]) for level in levels.T]
-    return np.array(known, bool).reshape(levels.T.shape).T
+    return list(zip(*found, strict=True))
 
 
 @one_blas_thread()
 def _choose(
-    folds: list[_Fold],
-    examples: Examples,
-    candidates: Array,
-    penalties: Array,
+    products: list[tuple[FoldProducts, ...]],
+    left_out: _LeftOut,
+    penalties: dict[float, float],
     borrows: bool,
     n_jobs: int | None,
 ) -> Tuning:
-    is_new, log_priors, rows = map(np.concatenate, list(zip(*folds, strict=True))[1:])
-    weight = len(np.unique(rows)) / len(rows)
+    rows, is_new, log_priors, classes, covariates = left_out
+    candidates, weight = [*penalties], len(np.unique(rows)) / len(rows)
 
     @cache
     def attempt(index: int, kind: int) -> Tuning:
-        shrinkage = float(candidates[index])
-        parts = map_threads(lambda fold: fold.products[kind].score(shrinkage), folds, n_jobs)
+        shrinkage, folds = candidates[index], products[kind]
+        parts = map_threads(lambda fold: fold.score(shrinkage), folds, n_jobs)
         found = FoldScores(*map(np.concatenate, zip(*parts, strict=True)))
-        distance = float(found.distances.mean())
-        bias = distance / 2 * found.population_variance
-        population = found.population + bias
-        own = found.own + distance / 2 * found.cell_variance - population
-        lengths = noisy_lengths(found.lengths, bias, borrows)
-        scores = ClassScores(
-            population, own, bias, is_new, found.sizes, examples.covariates[rows], lengths
+        distance = float(found.distance.sum()) / len(rows)
+        bias, own_bias = distance / 2 * np.concatenate([fold.variances for fold in folds], axis=1)
+        population, sizes = found.population + bias, np.concatenate([fold.sizes for fold in folds])
+        own, lengths = (
+            found.own + own_bias - population,
+            noisy_lengths(found.lengths, bias, borrows),
         )
-        calibration, loss = Calibration.learn(scores, examples.classes[rows], log_priors, weight)
+        scores = ClassScores(
+            population, own, bias, is_new, sizes.astype(float), covariates, lengths
+        )
+        calibration, loss = Calibration.learn(scores, classes, log_priors, weight)
         f_weight = 0.0 if borrows else F_WEIGHTS[kind]
-        return Tuning(shrinkage, calibration, distance, loss + penalties[index], f_weight)
+        return Tuning(shrinkage, calibration, distance, loss + penalties[shrinkage], f_weight)
 
-    # The loss is smooth in the shrinkage, so walk downhill from the prior's mode.
-    best, kind = int(penalties.argmin()), 0
-    for other in range(len(folds[0].products)):
+    # The loss is smooth in the shrinkage, so walk downhill: from the prior's mode or, if the noise
+    # looks white, from a step or two above it.
+    mode, guess = int(np.argmin([*penalties.values()])), products[-1][0].ledoit_wolf()
+    best, kind = min(max(bisect(candidates, guess) - 1, mode), mode + 2), 0
+    for other in range(len(products)):
         if attempt(best, other).loss <= attempt(best, kind).loss:
             start, kind = best, other
             for step in (1, -1):
