@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from copy import copy
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.calibration.adaptation import Adaptation, Signature, learn_shifts, levels_of
 from bayes_fmri.models.calibration.studies import Studies
+from bayes_fmri.models.estimators.grid import GridClassifier
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
-if TYPE_CHECKING:
-    from bayes_fmri.models.estimators.classifier import HierarchicalClassifier
-
-Classifier = TypeVar("Classifier", bound="HierarchicalClassifier")
+Classifier = TypeVar("Classifier", bound=GridClassifier)
 
 
 def adapted_copy(model: Classifier, batch: Batch, studies: Studies | None) -> Classifier:

@@ -106,7 +106,7 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
         together = self._together()
 
         def predict(own: Any, key: Any) -> Any:
-            found = together[key]._scores(X[key], None, None)
+            found = together[key]._scores(own._read_unlabelled(X[key], None), None)
             scores = np.full((len(found), len(self.classes_)), -np.inf)
             columns = np.searchsorted(self.classes_, own.classes_)
             if self.priors is not None:

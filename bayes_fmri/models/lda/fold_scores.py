@@ -66,7 +66,7 @@ class FoldProducts:
         metric: Metric | None,
         n_jobs: int | None,
     ) -> list[Self]:
-        """Those of ``rows``, with the covariance of the ``kept`` ones, for each of a fold's refits."""
+        """Those of ``rows``, with the covariance of the ``kept`` ones, for each of the refits."""
         first = cls._build(refits[0], kept, rows, earlier, metric, n_jobs)
         return [first] + [
             first._rescaled(refits[0].scale, refit.scale)
@@ -84,7 +84,7 @@ class FoldProducts:
         return FoldScores(*((whole - (1 - shrinkage) * part) / shrinkage for whole, part in pairs))
 
     def ledoit_wolf(self) -> float:
-        """Roughly that shrinkage: the share of sampling error in the scatter's gap from a sphere."""
+        """Roughly that shrinkage: sampling error's share in the scatter's gap from a sphere."""
         size, (n_rows, n_features) = float(np.trace(self.gram)) ** 2, self.shape
         gap = float(np.vdot(self.gram, self.gram)) - size / n_features
         return size / n_rows / gap if gap > 0 else 1.0

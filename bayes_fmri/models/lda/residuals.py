@@ -106,7 +106,7 @@ def pooled_rows(rows: Array, most: int) -> Array:
     signed = rows * np.random.default_rng(0).choice(np.array([-1, 1], rows.dtype), (len(rows), 1))
     for some in blocks(len(rows), most)[1:]:
         signed[: some.stop - some.start] += signed[some]
-    return signed[:most].copy()
+    return np.array(signed[:most])
 
 
 def _run(values: Array, plan: _Plan, result: Array, n_jobs: int | None) -> Array:
