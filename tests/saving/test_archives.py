@@ -61,6 +61,9 @@ def test_a_committed_file_gives_what_it_gave(folder, latest, kind):
             if name.endswith("/mean"):
                 now, sd = (np.array(latest[kind][name[:-4] + own]) for own in ("mean", "sd"))
                 assert not (np.abs(found[name] - now) > 0.4 * sd + 1e-9).any(), name
+        elif folder.name == "format_1" and name == "updated/coclustering_":
+            # A further batch clusters everyone again, under today's prior.
+            np.testing.assert_allclose(found[name], latest[kind][name], 0, 0.01, err_msg=name)
         elif folder.name == "format_1" and gains_a_slope(kind, name):
             assert "|" in found["updated/tau_/coords"].item()
         elif folder.name == "format_1" and is_learnt_again(kind, name, expected):
