@@ -4,19 +4,17 @@ Plain loops get what suits them best: fast arithmetic, unrolling, and the quicke
 numbers of columns. Times are on one thread.
 """
 
-import time
-
 import numpy as np
 from scipy import sparse
 
 from bayes_fmri import Graph
 from bayes_fmri._runtime.kernels import REORDER, kernel
-from bayes_fmri._runtime.lanes import FEW_LANES, LANES, count_bits, load, splat, store
+from bayes_fmri._runtime.lanes import FEW_LANES, LANES, load, splat, store
 from bayes_fmri.evaluation.local_decoders import _slide
 from bayes_fmri.mining.interval_kernel import Rule, _grow_exactly, _grow_starts
 from bayes_fmri.mining.window_pass import BLOCK, _screen
 from bayes_fmri.models.spatial.chebyshev import Recurrence, _advance, _aligned
-from benchmarks.harness import report
+from benchmarks.harness import report, seconds
 
 plain = kernel(unroll=True, fastmath=REORDER)
 rng = np.random.default_rng(0)
@@ -24,12 +22,7 @@ WIDTHS = (32, 128, 512)
 
 
 def best(function, *arguments):
-    times = []
-    for _ in range(16):
-        start = time.thread_time()
-        function(*arguments)
-        times.append(time.thread_time() - start)
-    return min(times)
+    return seconds(lambda: function(*arguments), repeats=15)
 
 
 def noise(*shape):
@@ -182,39 +175,12 @@ def permutations():
     return times[-1] / fast, min(times) / fast
 
 
-@kernel()
-def count(words):
-    total = 0
-    for index in range(len(words)):
-        total += count_bits(words[index])
-    return total
-
-
-@kernel()
-def plain_count(words):
-    total, ones = 0, np.uint64(0x0101010101010101)
-    for index in range(len(words)):
-        word = words[index]
-        word -= word >> np.uint64(1) & ones * np.uint64(0x55)
-        word = (word & ones * np.uint64(0x33)) + (word >> np.uint64(2) & ones * np.uint64(0x33))
-        word = word + (word >> np.uint64(4)) & ones * np.uint64(0x0F)
-        total += np.int64(word * ones >> np.uint64(56))
-    return total
-
-
-def bits():
-    words = rng.integers(2**64, size=50_000, dtype=np.uint64)
-    assert count(words) == plain_count(words)
-    return (best(plain_count, words) / best(count, words),) * 2
-
-
 USES = {
     "Thresholding windowed correlations": windows,
     "Growing correlated intervals": intervals,
     "Chebyshev steps on a graph": spatial,
     "Sums over searchlights": searchlight,
     "Sums under sign flips": permutations,
-    "Counting bits": bits,
 }
 
 if __name__ == "__main__":

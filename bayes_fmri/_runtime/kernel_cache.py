@@ -81,6 +81,7 @@ def _ingredients(value: Any, seen: set[Any]) -> Iterator[Any]:
         if value not in seen:
             seen.add(value)
             parts = [*value.targetoptions.items(), function.__defaults__, function.__code__]
+            parts += [cell.cell_contents for cell in function.__closure__ or ()]
             parts += _named(function.__code__, function.__globals__, function.__module__)
     elif isinstance(value, CodeType):
         yield value.co_code, value.co_names, value.co_varnames

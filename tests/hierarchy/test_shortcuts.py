@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from bayes_fmri.models import HierarchicalGNB
+from bayes_fmri.models.hierarchy.batch import Examples
 from bayes_fmri.models.hierarchy.elimination import assemble
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.modes import climb
 from bayes_fmri.models.hierarchy.population import Estimand
+from bayes_fmri.models.hierarchy.protocols import Predictive
+from bayes_fmri.models.hierarchy.scoring import distances
 from bayes_fmri.models.hierarchy.system import System
 from tests.hierarchy import naive
 
@@ -37,12 +40,33 @@ def test_the_order_for_many_classes_has_less_fill_and_the_same_solution(monkeypa
     X, y, table = naive.make_rows(0, n_classes=6, missing=True)
     fit = HierarchicalGNB(effects="study/subject", covariates="age").fit(X, y, table).means_fit_
     assert len(fit.system.reordered().pattern.rows) < len(fit.system.pattern.rows)
+    assert fit.system.reordered().pattern.first_mean < fit.system.pattern.first_mean
     monkeypatch.setattr(System, "reordered", lambda system: system)
     by_type = MarginalFit.at_mode(fit.system.learn())
     monkeypatch.undo()
     by_size = MarginalFit.at_mode(fit.system.learn())
     for ours, theirs in zip(by_size.solution, by_type.solution, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-8)
+
+
+def test_distances_by_blocks_and_in_fours_are_plain_sums():
+    rng = np.random.default_rng(0)
+    domains = rng.permutation(np.repeat([0, 1, 3], [1, 4, 7]))
+    X, population = rng.normal(size=(12, 4501)), rng.normal(size=(9, 4501))
+    X[[2, 5, 5], [7, 600, 4500]] = np.nan
+    mean, spread = rng.normal(size=(4, 9, 4501)), rng.uniform(1, 50, (4, 9, 4501))
+    noise, slopes = rng.uniform(0.5, 2, 4501), rng.normal(size=(1, 4501))
+    z, units = rng.normal(size=(12, 1)), rng.uniform(1, 2, 12)
+    examples = Examples(X, domains, 0 * domains, z, units, 1.0 + domains)
+    found = distances(examples, Predictive(mean, spread, noise, slopes), population, 1)
+
+    values = (X / units[:, None] - z @ slopes)[:, None]
+    mean, spread = mean[domains], spread[domains] + domains[:, None, None] + 0 * values
+    centre = population + (mean - population).mean(axis=1, keepdims=True)
+    common = (1 / spread).mean(axis=1, keepdims=True) / noise
+    own = (values - mean) ** 2 / spread / noise
+    expected = own, (values - centre) ** 2 * common, np.log(spread), spread > 0
+    np.testing.assert_allclose(found, np.nansum(expected, axis=3), rtol=1e-10)
 
 
 def test_a_wholly_new_domain_equals_a_row_of_empty_cells():

@@ -12,6 +12,10 @@ import numba
 import pytest
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
+from bayes_fmri._runtime import compiler
+from bayes_fmri._runtime.kernel_cache import KernelCache
+from bayes_fmri._runtime.kernels import kernel
+
 pytestmark = pytest.mark.skipif(bool(numba.config.DISABLE_JIT), reason="nothing is compiled")
 
 INNER = """
@@ -174,6 +178,23 @@ def test_kernels_leave_other_users_of_numba_alone(toy):
     doubled = numba.njit(lambda x: 2 * x)
     assert doubled(2) == 4
     assert type(doubled.overloads[doubled.signatures[0]].library) is JITCodeLibrary
+
+
+def test_copies_of_a_closure_keep_their_own_constants(tmp_path, monkeypatch):
+    def times(factor):
+        return kernel()(lambda x: factor * x)
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [times(2)(5), times(3)(5)] == [10, 15]
+
+
+@pytest.mark.parametrize("ours", [compiler._Part, compiler._Whole, compiler.Kernel, KernelCache])
+def test_numba_still_has_the_private_methods_that_are_replaced(ours):
+    """One that numba renames would be passed over in silence."""
+    theirs = next(base for base in ours.__mro__ if base.__module__.startswith("numba"))
+    replaced = {name for name in vars(ours) if not name.startswith("__")}
+    replaced -= {"unroll", "_pass_builder", "_path", "_checksum"}
+    assert replaced <= set(dir(theirs))
 
 
 def test_a_damaged_build_is_replaced(toy, tmp_path):

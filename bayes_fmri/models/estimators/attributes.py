@@ -78,19 +78,15 @@ class FittedAttributes(Estimator):
         ``"common"`` is the variance among the population's class means; then come the offsets
         and per-condition deviations of each domain type, and the ``"noise"``.
         """
+        check_is_fitted(self)
         fit, n_features = self.means_fit_, self.n_features_in_
         if self.method != "marginal":
             raise AttributeError("Only method='marginal' has variance_shares_.")
         taus = fit.estimate("tau")
         if "slopes" in fit.dims:  # A slope's share is that at a covariate of the usual size.
             design = cast(SystemFit, fit).system.design
-            taus = (
-                taus
-                * (
-                    np.hypot(design.typical, [bool(c.slope) for c in design.components])
-                    / design.scale
-                )[:, None]
-            )
+            usual = np.hypot(design.typical, [bool(c.slope) for c in design.components])
+            taus = taus * (usual / design.scale)[:, None]
         sources = dict(zip(fit.effect_names, taus**2, strict=True))
         if "condition" not in self.hidden_dims_:
             sources = {"common": fit.estimate("mu").reshape(-1, n_features).var(axis=0)} | sources

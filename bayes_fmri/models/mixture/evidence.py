@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.models.mixture.moves import PartitionPosterior
 from bayes_fmri.models.mixture.profiles import Profiles
 from bayes_fmri.models.mixture.residuals import DomainCovariance, Residuals
@@ -163,6 +164,11 @@ def lay_out(
 ) -> tuple[PartitionPosterior, list[tuple[Array, int]]]:
     """The kernels' view of the posterior, and correlations to start a search from."""
     n_sources = len(sources)
+    require_memory(
+        8 * (3 * n_sources + 6) * n_domains**2,
+        f"Clustering {n_domains:,} domains",
+        "Make the site or study the domain, or use HierarchicalGNB.",
+    )
     pairs, ranks = np.empty((n_domains, n_domains, 2 * n_sources)), np.empty(n_sources)
     similarity, correlations, total = np.zeros((n_domains, n_domains)), [], 0.0
 
