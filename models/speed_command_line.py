@@ -13,7 +13,7 @@ import psutil
 from typer.testing import CliRunner
 
 from bayes_fmri.cli import app
-from benchmarks.harness import report
+from benchmarks.harness import report, seconds
 from models.noise_files import GRID_5MM, write_maps, write_runs, write_tables
 
 # Subjects, the grid, and regions.
@@ -53,16 +53,20 @@ def commands(scratch, size, n_subjects, shape, n_regions):
     yield "mine", ["mine", tables]
 
 
-def compile_kernels(scratch):
-    """In this process, which spares five start-ups."""
-    for name, arguments in commands(scratch, "first", *SIZES["small"]):
-        run = CliRunner().invoke(app, [*map(str, [*arguments, "--output", scratch / name])])
+def in_this_process(name, arguments, scratch):
+    """A small command is nearly all start-up, so it is timed without. It compiles the kernels."""
+
+    def call():
+        options = [*arguments, "--output", scratch / name, "--overwrite"]
+        run = CliRunner().invoke(app, [*map(str, options)])
         assert run.exit_code == 0, run.output
+
+    return {"command": name, "seconds without start-up": seconds(call, 1)}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        compile_kernels(scratch := Path(folder))
         for size in sys.argv[1:] or SIZES:
-            rows = [measure(*one, scratch) for one in commands(scratch, size, *SIZES[size])]
+            timer = in_this_process if size == "small" else measure
+            rows = [timer(*one, Path(folder)) for one in commands(Path(folder), size, *SIZES[size])]
             report(f"The commands, {size}", rows)
