@@ -10,7 +10,6 @@ import warnings
 from functools import partial
 
 import numpy as np
-import pandas as pd
 from nilearn.datasets import load_mni152_brain_mask
 from nilearn.decoding import SpaceNetClassifier
 from scipy import sparse
@@ -66,24 +65,16 @@ def race(name, mask, train, test):
 
 
 def spacenet():
-    (maps, mask), rng, results = load(), np.random.default_rng(0), []
-    held_out = np.tile(np.arange(24) >= 16, (2, 1))
-    for pair in (rng.choice(29, 2, replace=False) for _ in range(3)):
-        problem = rows(maps[:, :, pair], ~held_out), rows(maps[:, :, pair], held_out)
-        results.append(race("mdtb_cerebellum, {} against {}".format(*pair), mask, *problem))
-    mean = pd.DataFrame(results).mean(numeric_only=True)
-    results.append({"problem": "mean of those", **mean})
-    brain = mni(3)
-    theta = 0.05 * brain.fields(rng, (2,), 12) + 0.05 * brain.fields(rng, (28, 2), 12)
-    X, y, subject = trials(theta, brain.fields(rng, (4, 28, 2), 6))
-    problem = [(X[part], y[part], subject[part]) for part in (subject < 8, subject >= 8)]
-    results.append(race("simulated 3 mm brain", brain.image, *problem))
-    report("Against graph-net SpaceNetClassifier on both cores, 64 training examples", results)
+    (maps, mask), held_out = load(), np.tile(np.arange(24) >= 16, (2, 1))
+    pair = np.random.default_rng(0).choice(29, 2, replace=False)
+    problem = rows(maps[:, :, pair], ~held_out), rows(maps[:, :, pair], held_out)
+    result = race("mdtb_cerebellum, {} against {}".format(*pair), mask, *problem)
+    report("Against graph-net SpaceNetClassifier on both cores, 64 training examples", [result])
 
 
 def whole_brain():
     results = []
-    for size, unequal in ((4, False), (3, False), (3, True)):
+    for size, unequal in ((4, True), (3, False)):
         brain, rng = mni(size), np.random.default_rng(0)
         theta = 0.4 * brain.fields(rng, (2,), 12) + 0.25 * brain.fields(rng, (20, 2), 12)
         X, y, subject = trials(theta, brain.fields(rng, (4, 20, 2), 6))
@@ -125,7 +116,7 @@ def jobs(study, spatial):
     model = decoder().fit(X, y)
     pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), decoder())
     return {
-        "HierarchicalNormal.fit": lambda: HierarchicalNormal(spatial=spatial).fit(X),
+        "HierarchicalNormal.fit, theta_": lambda: HierarchicalNormal(spatial=spatial).fit(X).theta_,
         "HierarchicalGNB.fit": lambda: decoder().fit(X, y),
         "HierarchicalLDA.fit": lambda: HierarchicalLDA(spatial=spatial).fit(X, y),
         "predict": lambda: model.predict(X),

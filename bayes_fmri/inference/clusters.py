@@ -1,7 +1,7 @@
 """Cluster statistics on any graph, and family-wise p-values from their permutation maxima.
 
 Features with a height are added from the highest down, and a union-find joins them into the
-clusters of each level. So TFCE (Smith and Nichols 2009), the integral of ``size^E height^H`` over
+clusters of each level. So TFCE (Smith and Nichols 2009), the integral of ``size^0.5 height^H`` over
 all heights up to a feature's own, is exact, with no step to choose.
 """
 
@@ -50,9 +50,9 @@ class Neighbours(NamedTuple):
         labels[order] = 1 + _roots(_grow(self, order)[0])
         return labels
 
-    def tfce(self, heights: Array, extent_power: float = 0.5, height_power: float = 2.0) -> Array:
+    def tfce(self, heights: Array, height_power: float = 2.0) -> Array:
         """Threshold-free cluster enhancement of the positive ``heights``; 0 elsewhere."""
-        order, own = self._enhance(heights, extent_power, height_power)
+        order, own = self._enhance(heights, height_power)
         scores = np.zeros(len(heights))
         scores[order] = own
         return scores
@@ -62,12 +62,10 @@ class Neighbours(NamedTuple):
         largest = 0.0
         for bound, side in sorted(((_as_one_cluster(s), k) for k, s in enumerate(sides)))[::-1]:
             if bound > largest:
-                largest = self._enhance(sides[side], 0.5, 2.0)[1].max(initial=largest)
+                largest = self._enhance(sides[side], 2.0)[1].max(initial=largest)
         return largest
 
-    def _enhance(
-        self, heights: Array, extent_power: float, height_power: float
-    ) -> tuple[Array, Array]:
+    def _enhance(self, heights: Array, height_power: float) -> tuple[Array, Array]:
         order = np.flatnonzero(heights > 0)
         # Positive floats sort as their bits do, and sorting keys is quicker than argsort.
         bits = heights[order].astype(np.float32).view(np.int32).astype(np.int64)
@@ -75,7 +73,7 @@ class Neighbours(NamedTuple):
         parents, extents = _grow(self, order)
         levels = heights[order].astype(np.float64)
         areas = levels**height_power * levels / (height_power + 1)
-        return order, _integrate(parents, extents**extent_power, areas)
+        return order, _integrate(parents, np.sqrt(extents), areas)
 
 
 @kernel()

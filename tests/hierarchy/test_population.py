@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
+from scipy.special import softmax
 
 from bayes_fmri import Graph, load
 from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
@@ -175,3 +176,18 @@ def test_a_level_that_a_feature_lacks_has_no_slope(prior):
             model.contrast(name)["mean"],
         ):
             assert values.isnull().values.tolist() == absent
+
+
+@pytest.mark.filterwarnings("error")
+def test_three_groups_variances_are_integrated_as_on_a_dense_grid():
+    rng, group = np.random.default_rng(4), np.repeat(["a", "b", "c"], 8)
+    X = rng.normal(size=(24, 4))
+    model = HierarchicalNormal(formula="group").fit(X, {"group": group})
+    prior = model._unit_system_.prior
+    logs = np.stack(np.meshgrid(*[np.linspace(-10, 18, 29)] * 3), axis=-1).reshape(-1, 3, 1)
+    log_prior = stats.t.logpdf(logs[..., 0], 4, prior.location, prior.spread).sum(axis=1)
+    variances, squares = 1 + np.exp(logs), 8 * X.reshape(3, 8, 4).var(axis=1)
+    total, df = prior.noise_squares + (squares / variances).sum(axis=1), prior.noise_df + 21
+    log_weights = log_prior[:, None] - 3.5 * np.log(variances).sum(axis=1) - df / 2 * np.log(total)
+    variance = softmax(log_weights, axis=0) * variances[:, :2].sum(axis=1) / 8 * total / (df - 2)
+    assert_allclose(model.contrast("group[b]")["sd"], variance.sum(axis=0) ** 0.5, rtol=0.02)

@@ -218,3 +218,20 @@ def test_predictions_are_the_adaptive_maps(n_people):
     np.testing.assert_allclose(model.mu_sd_, model.contrast()["sd"])
     if n_people == 1:
         assert float((model.theta_sd_ / model.mu_sd_).median()) == pytest.approx(1, abs=0.1)
+
+
+def test_each_term_has_its_own_amplitude_in_an_unbalanced_design():
+    """Offsets are large everywhere, and people's class effects differ only at the bump."""
+    rng, (person, y, _) = np.random.default_rng(0), np.indices((10, 2, 8)).reshape(3, -1)
+    effects = BUMP * rng.normal(1, 1.5, (10, 1)) * (RADIUS < 4)
+    theta = 3 * rng.normal(size=(10, 1, 256)) + effects[:, None] * [[0], [1]]
+    kept = rng.random(len(y)) < 0.8
+    X = theta[person, y] + rng.normal(size=(len(y), 256))
+    fit = HierarchicalGNB(spatial=GRAPH).fit(X[kept], y[kept], person[kept]).spatial_
+    adaptive, stationary = (
+        get("theta").reshape(theta.shape) - theta for get in (fit.population, fit.estimate)
+    )
+    assert np.mean(np.diff(adaptive, axis=1) ** 2) < 0.8 * np.mean(np.diff(stationary, axis=1) ** 2)
+    covered = abs(adaptive) < 1.96 * fit.population("theta_sd").reshape(theta.shape)
+    assert 0.93 < covered.mean() < 0.98
+    assert covered[..., RADIUS < 2].mean() > 0.9

@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING, Any, cast
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array, Seed
-from bayes_fmri.data.domains import match_domains
 from bayes_fmri.data.graph import Graph
 from bayes_fmri.models.hierarchy import contrasts
-from bayes_fmri.models.hierarchy.batch import RUN
 from bayes_fmri.models.hierarchy.design import Design
 from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
-from bayes_fmri.models.hierarchy.population import Estimand
+from bayes_fmri.models.hierarchy.population import Estimand, by_unit
 from bayes_fmri.models.hierarchy.prior import FixedPrior
-from bayes_fmri.models.hierarchy.protocols import Axes, MeansFit
+from bayes_fmri.models.hierarchy.protocols import Axes, ContrastAbout, MeansFit
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast, integrate_joint
-from bayes_fmri.models.hierarchy.scales import as_fitted
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.system_fit import SystemFit
@@ -29,15 +26,12 @@ if TYPE_CHECKING:
 
     from bayes_fmri.models.spatial.fit import SpatialFit
 
-_CONTROLS = ("fdr", "fwe", "tfce")
-
 
 class Contrasts:
     """The part of ``HierarchicalModel`` that speaks of the population."""
 
     statistics_: CellStatistics
     means_fit_: MeansFit
-    domain_units_: Array
     method: str
     prior: str | FixedPrior
     spatial: Any
@@ -112,14 +106,10 @@ class Contrasts:
 
         check_is_fitted(self)
         fit, name = self.means_fit_, "mean" if contrast is None else str(contrast)
-        contrasts.check_settings(threshold, alternative, fdr)
-        if control not in _CONTROLS or not 0 < alpha < 1:
-            raise ValueError(
-                f"control={control!r} must be one of {_CONTROLS}, and alpha in (0, 1)."
-            )
+        contrasts.check_settings(threshold, alternative, fdr, control)
         weights = contrasts.contrast_rows(contrast, FixedTerms(fit.statistics, fit.basis))
-        is_own = not isinstance(fit, SystemFit) or (self.spatial is not None and len(weights) == 1)
-        if len(weights) > 1 and (threshold or alternative != "two-sided" or is_own):
+        is_published = not isinstance(fit, SystemFit)
+        if len(weights) > 1 and (threshold or alternative != "two-sided" or is_published):
             raise ValueError(
                 f"{name!r} is tested as a whole, which takes no threshold, side or "
                 "published method. Name one difference."
@@ -128,33 +118,18 @@ class Contrasts:
             raise ValueError(
                 f"control={control!r} tests {name!r} against zero, at the sites in hand."
             )
-        if is_own:
-            posterior = partial(fit.contrast, weights[0], n_jobs=self.n_jobs)
-            if self.spatial is not None:
-                posterior = partial(posterior, new_sites=new_sites)
-            maps = contrasts.summarize_contrast(posterior, threshold, alternative, fdr)
+        if len(weights) == 1:
+            posterior = self._posterior(weights, new_sites)
+            maps = contrasts.summarize_contrast(posterior, threshold, alternative)
         else:
-            statistics = self._unit_statistics(by_row=self.prior == "empirical")
-            estimand = Estimand(statistics, fit.basis, weights).narrowed()
-            system = self._population_system(estimand)
-            rows = estimand.on_coefficients(system, new_sites)
-            if len(rows) == 1:
-                posterior = partial(integrate_contrast, system, rows, n_jobs=self.n_jobs)
-                maps = contrasts.summarize_contrast(posterior, threshold, alternative, fdr)
-            else:
-                ratio, tail = integrate_joint(system, rows, self.n_jobs)
-                q_values = contrasts.adjust(tail)
-                maps = {"f": ratio, "tail": tail, "q_value": q_values, "discovery": q_values <= fdr}
-        settings = {
-            "threshold": threshold,
-            "alternative": alternative,
-            "fdr": fdr,
-            "control": control,
-        }
+            ratio, tail = integrate_joint(*self._on_system(weights, new_sites), self.n_jobs)
+            maps = {"f": ratio, "tail": tail, "q_value": contrasts.adjust(tail)}
+        maps["discovery"] = maps["q_value"] <= fdr
+        settings = {"threshold": threshold, "alternative": alternative, "fdr": fdr}
         if control != "fdr":
             from bayes_fmri.inference.permutation import permutation_maps
 
-            estimand = Estimand(self._unit_statistics(by_row=True), fit.basis, weights).narrowed()
+            estimand = Estimand(by_unit(fit.statistics), fit.basis, weights).narrowed()
             tested = permutation_maps(
                 **unit_maps(estimand, self._known_noise, repr(name))._asdict(),
                 control=control,
@@ -173,8 +148,23 @@ class Contrasts:
         axes = self._axes()
         return xr.Dataset(
             {key: axes.label(values, ("feature",)) for key, values in maps.items()},
-            attrs={"contrast": name, **settings},
+            attrs={"contrast": name, "control": control, **settings},
         )
+
+    def _posterior(self, weights: Array, new_sites: bool) -> ContrastAbout:
+        fit = self.means_fit_
+        if self.spatial is not None:
+            return cast("SpatialFit", fit).contrast_about(weights[0], new_sites)
+        if not isinstance(fit, SystemFit):
+            return partial(fit.contrast, weights[0], n_jobs=self.n_jobs)
+        return partial(integrate_contrast, *self._on_system(weights, new_sites), n_jobs=self.n_jobs)
+
+    def _on_system(self, weights: Array, new_sites: bool) -> tuple[System, Array]:
+        """The model in which a contrast is judged, and its weights on that model's coefficients."""
+        statistics = self._unit_statistics(by_row=self.prior == "empirical")
+        estimand = Estimand(statistics, self.means_fit_.basis, weights).narrowed()
+        system = self._population_system(estimand)
+        return system, estimand.on_coefficients(system, new_sites)
 
     def _population(self, name: str, needs: str = "") -> "xr.DataArray":
         """``theta``, ``mu``, ``beta`` or an SD of theirs: with ``spatial=``, the adaptive one."""
@@ -197,10 +187,4 @@ class Contrasts:
         return fit.system.known_noise if isinstance(fit, SystemFit) else None
 
     def _unit_statistics(self, by_row: bool) -> CellStatistics:
-        """What was fitted, by run or (if ``by_row``) by row where those are the units."""
-        coarse, finer = self.statistics_, self.statistics_.finer
-        if finer is None or len(finer.domains) < 2 or not (by_row or RUN in finer.effects.columns):
-            return self.means_fit_.statistics
-        parents = [label[:-1] for label in finer.domains]
-        gains = self.domain_units_[match_domains(coarse.effects, coarse.domains, parents)]
-        return as_fitted(finer, self.means_fit_.statistics, gains)
+        return by_unit(self.means_fit_.statistics, by_row)

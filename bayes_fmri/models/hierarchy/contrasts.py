@@ -11,7 +11,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
 from bayes_fmri.models.hierarchy.protocols import ContrastAbout
 
-ALTERNATIVES = ("greater", "less", "two-sided")
+_ALTERNATIVES, _CONTROLS = ("greater", "less", "two-sided"), ("fdr", "fwe", "tfce")
 _COEFFICIENT = r"(?:(\d+\.?\d*|\.\d+)\s*\*\s*)?"
 
 
@@ -69,10 +69,12 @@ def contrast_weights(
     return weights
 
 
-def check_settings(threshold: float, alternative: str, fdr: float) -> None:
+def check_settings(threshold: float, alternative: str, fdr: float, control: str) -> None:
     """Refuse arguments of ``contrast`` that mean nothing."""
-    if alternative not in ALTERNATIVES:
-        raise ValueError(f"alternative={alternative!r} is not one of {ALTERNATIVES}.")
+    if alternative not in _ALTERNATIVES:
+        raise ValueError(f"alternative={alternative!r} is not one of {_ALTERNATIVES}.")
+    if control not in _CONTROLS:
+        raise ValueError(f"control={control!r} is not one of {_CONTROLS}.")
     if not 0 < fdr < 1 or not np.isfinite(threshold):
         raise ValueError(f"fdr={fdr} must be in (0, 1) and threshold={threshold} finite.")
     if alternative == "two-sided" and threshold < 0:
@@ -80,7 +82,7 @@ def check_settings(threshold: float, alternative: str, fdr: float) -> None:
 
 
 def summarize_contrast(
-    posterior: ContrastAbout, threshold: float, alternative: str, fdr: float
+    posterior: ContrastAbout, threshold: float, alternative: str
 ) -> dict[str, Array]:
     """The maps that ``contrast`` returns."""
     moments = posterior(threshold)
@@ -90,13 +92,8 @@ def summarize_contrast(
         lower = posterior(-threshold) if threshold else moments
         tails = np.minimum(2 * np.minimum(moments.below, lower.above), 1.0)
     q_values = adjust(np.where(moments.sd > 0, tails, np.nan))
-    return {
-        "mean": moments.mean,
-        "sd": moments.sd,
-        "probability": moments.above,
-        "q_value": q_values,
-        "discovery": q_values <= fdr,
-    }
+    mean, sd, above, _ = moments
+    return {"mean": mean, "sd": sd, "probability": above, "q_value": q_values}
 
 
 def adjust(tails: Array) -> Array:

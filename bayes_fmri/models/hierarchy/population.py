@@ -16,15 +16,17 @@ import numpy as np
 from scipy.special import digamma, polygamma
 
 from bayes_fmri._runtime.arrays import Array, evenly
+from bayes_fmri.data.domains import match_domains
 from bayes_fmri.data.labels import combine, is_nested
 from bayes_fmri.data.roles import PLACES, role_of
-from bayes_fmri.models.hierarchy.batch import ROW
+from bayes_fmri.models.hierarchy.batch import ROW, RUN
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis, group_means
 from bayes_fmri.models.hierarchy.design import Component, Design
 from bayes_fmri.models.hierarchy.formula import column_name, is_factor, term_of
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior, learnt_spread
 from bayes_fmri.models.hierarchy.quadrature import SPLIT_SPREAD
+from bayes_fmri.models.hierarchy.scales import as_fitted
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System, Tails
 from bayes_fmri.models.hierarchy.tails import learn_tails
@@ -211,6 +213,25 @@ class Estimand:
             own = own[:, None] * (shares / shares.sum())[:, None]
             weights[:, design.positions[index]] = own.reshape(len(own), -1)
         return weights
+
+
+def by_unit(fitted: CellStatistics, by_row: bool = True) -> CellStatistics:
+    """What was fitted, by run or (if ``by_row``) by row where those are the units."""
+    finer = fitted.finer
+    if finer is None or len(finer.domains) < 2 or not (by_row or RUN in finer.effects.columns):
+        return fitted
+    parents = match_domains(fitted.effects, fitted.domains, [own[:-1] for own in finer.domains])
+
+    def mean_squares(part: CellStatistics, groups: Array) -> Array:
+        totals = (part.counts * part.means**2 + part.squares).sum(axis=(1, 2))
+        counts = part.counts.mean(axis=2).sum(axis=1)
+        return (np.bincount(groups, totals) + 1e-300) / (np.bincount(groups, counts) + 1e-300)
+
+    gains = np.ones(len(parents))
+    if len(fitted.domains) > 1 and not finer.n_weighted:  # A domain may have been rescaled.
+        own = mean_squares(fitted, np.arange(len(fitted.domains)))
+        gains = np.sqrt(mean_squares(finer, parents) / own)[parents]
+    return as_fitted(finer, fitted, gains)
 
 
 def _distinct(

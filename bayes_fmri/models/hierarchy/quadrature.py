@@ -144,9 +144,12 @@ class Quadrature:
             log_weights += _log_priors(search, np.ascontiguousarray(unbounded))[0] - stand_in
             log_weights -= log_density[:, None]
             weights = _normalized(log_weights, unbounded)
-            centre = np.einsum("nf,nif->if", weights, log_ratios)
+            # A node that far outweighs the next few would draw the next round to itself.
+            capped = np.minimum(weights, 10 * np.sort(weights, axis=0)[-4:][0] + 1e-300)
+            capped /= capped.sum(axis=0)
+            centre = np.einsum("nf,nif->if", capped, log_ratios)
             gap = log_ratios - centre
-            fitted = np.einsum("nif,njf->fij", weights[:, None] * gap, gap)
+            fitted = np.einsum("nif,njf->fij", capped[:, None] * gap, gap)
             covariance = 0.9 * fitted + 0.1 * (root @ root.transpose(0, 2, 1))
             effective = 1 / (weights**2).sum(axis=0)[prior.varying[features]]
             if number >= len(self.rounds) and (effective >= min(len(weights), 320) / 10).all():

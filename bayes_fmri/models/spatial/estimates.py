@@ -9,14 +9,11 @@ import numpy as np
 from scipy.special import ndtri
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.data.domains import match_domains
 from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.covariates import group_means
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
-from bayes_fmri.models.hierarchy.population import Estimand
+from bayes_fmri.models.hierarchy.population import Estimand, by_unit
 from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
-from bayes_fmri.models.hierarchy.scales import as_fitted
-from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.terms import cell_levels, unit_of
 from bayes_fmri.models.spatial.cells import at_live
@@ -36,7 +33,7 @@ def estimate_contrast(
     fitted: System, weights: Array, live: Array, new_sites: bool, n_jobs: int | None
 ) -> Estimates:
     """Estimate ``weights`` times the class means and slopes, as a model without a graph does."""
-    comparison = Estimand(_by_unit(fitted.statistics), fitted.basis, weights[None]).narrowed()
+    comparison = Estimand(by_unit(fitted.statistics), fitted.basis, weights[None]).narrowed()
     system = comparison.system("empirical", fitted.known_noise, n_jobs)
     row = comparison.on_coefficients(system, new_sites)
     usual = np.median(system.prior.centre[live]) * weights[: fitted.design.n_conditions].sum()
@@ -95,22 +92,3 @@ def unit_errors(system: System, contrast: Array, live: Array) -> Array:
             error /= 1 + excess.max(axis=0)
         errors[number % len(errors)] += error
     return errors
-
-
-def _by_unit(fitted: CellStatistics) -> CellStatistics:
-    """The statistics by run or by row where those are the units, on the scale that was fitted."""
-    finer = fitted.finer
-    if finer is None or len(finer.domains) < 2:
-        return fitted
-    parents = match_domains(fitted.effects, fitted.domains, [own[:-1] for own in finer.domains])
-
-    def mean_squares(part: CellStatistics, groups: Array) -> Array:
-        totals = (part.counts * part.means**2 + part.squares).sum(axis=(1, 2))
-        counts = part.counts.mean(axis=2).sum(axis=1)
-        return np.asarray(np.bincount(groups, totals) / np.bincount(groups, counts))
-
-    gains = np.ones(len(parents))
-    if len(fitted.domains) > 1 and not finer.n_weighted:
-        own = mean_squares(fitted, np.arange(len(fitted.domains)))
-        gains = np.sqrt(mean_squares(finer, parents) / own)[parents]
-    return as_fitted(finer, fitted, gains)

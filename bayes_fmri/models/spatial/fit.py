@@ -17,7 +17,13 @@ from bayes_fmri.models.hierarchy.contrasts import contrast_rows
 from bayes_fmri.models.hierarchy.left_out import Folds
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
-from bayes_fmri.models.hierarchy.protocols import Axes, ContrastMoments, Dims, Predictive
+from bayes_fmri.models.hierarchy.protocols import (
+    Axes,
+    ContrastAbout,
+    ContrastMoments,
+    Dims,
+    Predictive,
+)
 from bayes_fmri.models.hierarchy.scoring import Scenarios
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
@@ -397,19 +403,25 @@ class SpatialFit(SystemFit):
             np.nan_to_num(self.expand(slopes)),
         )
 
-    @one_blas_thread()
-    def contrast(
-        self, weights: Array, threshold: float, n_jobs: int | None, new_sites: bool = False
-    ) -> ContrastMoments:
+    def contrast(self, weights: Array, threshold: float, n_jobs: int | None) -> ContrastMoments:
         """The posterior of ``weights`` times the class means and slopes."""
+        return self.contrast_about(weights, False)(threshold)
+
+    def contrast_about(self, weights: Array, new_sites: bool) -> ContrastAbout:
+        """The same for any threshold, from one fit of the prior."""
         posterior = self.adaptive(weights, new_sites)
         mean = self.expand(posterior.mean, self.contrast_sums(weights)[0, 0])
-        sd, *tails = self.expand(posterior.summarize(threshold))
         used = np.flatnonzero(weights[: self.system.design.n_conditions])
-        seen = self.statistics.counts.any(axis=0)[used].all(axis=0)
-        seen = seen & ((sd > 0) | (self.statistics.pooled.count > 1))  # One value is no constant.
-        mean, sd = np.where(seen, [mean, sd], np.nan)
-        return ContrastMoments(mean, sd, *np.where(sd > 0, tails, np.nan))
+        is_seen = self.statistics.counts.any(axis=0)[used].all(axis=0)
+
+        def about(threshold: float) -> ContrastMoments:
+            sd, tails = np.split(self.expand(posterior.summarize(threshold)), [1])
+            # One value is no constant.
+            seen = is_seen & ((sd[0] > 0) | (self.statistics.pooled.count > 1))
+            moments = np.vstack([mean, sd, np.where(sd > 0, tails, np.nan)])
+            return ContrastMoments(*np.where(seen, moments, np.nan))
+
+        return about
 
     def posterior(self, features: Array, axes: Axes, n_jobs: int | None) -> "SpatialPosterior":
         """The posterior of some features, given the data at all of them."""
