@@ -26,7 +26,7 @@ def decoder(name, arguments=""):
 
 
 CALLS = {
-    "The README's fit and contrast": (
+    "HierarchicalLDA: the README's fit and contrast": (
         "from bayes_fmri.data import simulate_study\n"
         "from bayes_fmri.models import HierarchicalLDA\n"
         "study = simulate_study(random_state=0)\n"
@@ -34,8 +34,6 @@ CALLS = {
         "",
     ),
     "HierarchicalGNB": (decoder("HierarchicalGNB"), NAIVE_BAYES),
-    "HierarchicalGNB and exact draws": (decoder("HierarchicalGNB") + "model.sample(draws=50)", ""),
-    "HierarchicalLDA": (decoder("HierarchicalLDA"), LOGISTIC),
     "HierarchicalGNB, spatial": (
         decoder("HierarchicalGNB", "spatial=Graph.from_coords(np.argwhere(np.ones((10, 6, 5))))"),
         "",

@@ -41,9 +41,9 @@ def peer_clusters(data):
 
 def race(name, data):
     X, y, subject, model = data.X, data.y, data.subject, DomainMixture()
-    fit = seconds(lambda: model.fit(X, y, domains=subject), repeats=2)
-    clustering, clusters = seconds(lambda: peer_clusters(data), 2, False), peer_clusters(data)
-    by_cluster = clustering + seconds(lambda: naive_bayes_by_group(X, y, clusters), 2, False)
+    fit = seconds(lambda: model.fit(X, y, domains=subject), repeats=3)
+    clustering, clusters = seconds(lambda: peer_clusters(data), 3, False), peer_clusters(data)
+    by_cluster = clustering + seconds(lambda: naive_bayes_by_group(X, y, clusters), 3, False)
     by_subject = seconds(lambda: calibrated_naive_bayes(X, y, subject), 2, False)
     return {
         "input": name,

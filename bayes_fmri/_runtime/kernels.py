@@ -28,6 +28,10 @@ Result = TypeVar("Result")
 # Lets loops vectorise while NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "arcp", "nsz"}
 
+# glibc gives back freed memory beyond twice the largest block that it has freed, up to 32 MB (see
+# mallopt). Without this one, which is never touched, each block of features is paged in afresh.
+np.empty(31 * 2**20, np.uint8)
+
 
 def kernel(unroll: bool = False, **options: Any) -> Callable[[Function], Function]:
     """Return a decorator that compiles a GIL-free function, cached on disk where possible.

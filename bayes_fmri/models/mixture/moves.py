@@ -137,12 +137,16 @@ def walk(
             scored_at[domain] = n_moves
         if not greedy and sweep % (1 + n_domains**2 // 40_000) == 0:
             labels = tally.labels.copy()
-            log_ratio = _propose(target, labels, tally.sizes, rng)
+            log_ratio, kept, other = _propose(target, labels, tally.sizes, rng)
             if log_ratio > -np.inf:
-                proposal = _tally(target, labels)
+                if tally.sizes[other]:  # A merge is scored without a pass over all the pairs.
+                    proposal = Tally(tally.labels.copy(), tally.sizes.copy(), tally.sums.copy())
+                    _absorb(proposal, kept, other)
+                else:
+                    proposal = _tally(target, labels)
                 proposed = _log_posterior(target, proposal)
                 if np.log(rng.random()) < proposed - height + log_ratio:
-                    tally, height, n_moves = proposal, proposed, n_moves + 1
+                    tally, height, n_moves = _tally(target, labels), proposed, n_moves + 1
         _renumber(tally.labels, visited[sweep])
         heights[sweep] = height
         if greedy and n_moves == before:
@@ -153,10 +157,11 @@ def walk(
 @kernel()
 def _propose(
     target: PartitionPosterior, labels: Array, sizes: Array, rng: np.random.Generator
-) -> float:
-    """Split the cluster of two random domains, or merge their two. Returns the log Hastings ratio.
+) -> tuple[float, int, int]:
+    """Split the cluster of two random domains, or merge their two.
 
     The other members join one or the other in random order, by their similarity to each side.
+    Returns the log Hastings ratio and the two slots.
     """
     n_domains = len(labels)
     order = np.arange(n_domains)
@@ -168,7 +173,7 @@ def _propose(
     if split:
         other = _free_slot(sizes)
         if other < 0:
-            return -np.inf
+            return -np.inf, kept, other
         labels[order[1]] = other
     closeness, counts, log_chance = np.zeros((2, n_domains)), np.zeros(2), 0.0
     for position, domain in enumerate(order):
@@ -184,7 +189,7 @@ def _propose(
         counts[side] += 1
         for neighbour in range(n_domains):
             closeness[side, neighbour] += target.similarity[domain, neighbour]
-    return -log_chance if split else log_chance
+    return -log_chance if split else log_chance, kept, other
 
 
 @kernel()
