@@ -24,7 +24,7 @@ def large_inputs():
     yield measure("lamina, 5,000 series x 1,200", partial(lamina, wide))
     # Fifty distinct scans, repeated, are as much work as a thousand and far quicker to make.
     distinct = simulate_scans(50, 1200, 400, smoothing=3, random_state=0).scans
-    for count in 100, 300, 1000:
+    for count in 100, 1000:
         scans = distinct[np.arange(count) % 50]
         yield measure(f"mine_groups, {count:,} scans of 1,200 x 400", partial(mine_groups, scans))
     yield measure("lamina, 100 of them", partial(lamina, scans[:100]))

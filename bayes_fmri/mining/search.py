@@ -29,7 +29,6 @@ _OUTPUTS = {
     "summary": search_kernel.CLOSED,
 }
 _ROUND_SECONDS = 0.25
-_ALONE_SECONDS = 0.001  # Small searches end before threads could start.
 _BUFFER = 16_384
 
 
@@ -177,10 +176,7 @@ class _Search:
 
     def run(self, total: int, n_jobs: int) -> Found:
         """Search in short rounds; between them the main thread can hear Ctrl-C."""
-        workers = [_Worker(self, total)]
-        if not workers[0].work(_ALONE_SECONDS):
-            return _ranked(self.parts)
-        workers += [_Worker(self, total) for _ in range(min(n_jobs - 1, len(self.roots)))]
+        workers = [_Worker(self, total) for _ in self.roots[:n_jobs]]
         while workers:
             busy = map_threads(_Worker.work, workers, n_jobs)
             workers = [worker for worker, more in zip(workers, busy, strict=True) if more]
@@ -223,9 +219,9 @@ class _Worker:
         # NumPy sorts keys of 16 bits or fewer by radix, several times faster.
         self.member_type = np.min_scalar_type(-int(problem.columns.max(initial=0)) - 1)
 
-    def work(self, seconds: float = _ROUND_SECONDS) -> bool:
+    def work(self) -> bool:
         """Search for one round, and return whether there may be more to do."""
-        search, deadline = self.search, time.monotonic() + seconds
+        search, deadline = self.search, time.monotonic() + _ROUND_SECONDS
         while time.monotonic() < deadline:
             if self.depth < 0:
                 if (root := search.next_root()) is None:

@@ -14,9 +14,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array, Seed
-from bayes_fmri._runtime.kernels import blocks, map_threads, thread_count
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri._runtime.memory import require_memory
-from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.arguments import check_choice, check_count
 from bayes_fmri.inference.clusters import corrected_p
 from bayes_fmri.mining.counting import SupportCounter, SupportRule
@@ -88,6 +87,7 @@ class _SurrogateTest:
         self.null, self.total = null, counter.totals().sum()
         windowed = counter.windowed.subset(np.flatnonzero(counter.windowed.counts).tolist())
         self.counter, self.scans = replace(counter, windowed=windowed), windowed.scans
+        self.spectra = list(map(Spectrum.fit, self.scans, self.scans.censor))
         self.models: list[Autoregression] = []
         if null.name == "stationary":
             lengths = [windows.length for windows in windowed.windows]
@@ -149,11 +149,8 @@ class _SurrogateTest:
         return family + NO_MEMBER, winners
 
     def _map(self, function: Callable[[int], Array], description: str) -> list[Array]:
-        seeds, n_jobs = self.null.seeds.tolist(), self.null.rule.n_jobs
-        parts = track(
-            blocks(len(seeds), 4 * thread_count(n_jobs)), description, show=self.null.progress
-        )
-        return [result for part in parts for result in map_threads(function, seeds[part], n_jobs)]
+        label = description if self.null.progress else None
+        return map_threads(function, self.null.seeds.tolist(), self.null.rule.n_jobs, label)
 
     def _counter(self, series: Sequence[Array]) -> SupportCounter:
         return replace(self.counter, windowed=self.counter.windowed.with_series(series))
@@ -164,14 +161,14 @@ class _SurrogateTest:
         units = sum(map(counter.group_words(family).units, range(len(series))))
         return np.asarray(units * (self.total / max(counter.totals().sum(), 1)), dtype=np.float32)
 
-    def _phases(self, seed: Seed, series: Sequence[Array] = ()) -> list[Array]:
+    def _phases(self, seed: int) -> list[Array]:
         rng = np.random.default_rng(seed)
-        both = zip(series or self.scans, self.scans.censor, strict=True)
-        return [Spectrum.fit(*scan).draw(rng) for scan in both]
+        return [spectrum.draw(rng) for spectrum in self.spectra]
 
     def _tails(self, seed: int, family: Array) -> Array:
         """Support in an autoregressive surrogate, and in its phase surrogate."""
         rng = np.random.default_rng([seed, 1])
-        parts = zip(self.models, self.scans, self.scans.censor, strict=True)
-        raw = [model.reshuffle(values, censor, rng) for model, values, censor in parts]
-        return np.stack([self._units(raw, family), self._units(self._phases(rng, raw), family)])
+        raw = [model.reshuffle(rng) for model in self.models]
+        spectra = map(Spectrum.fit, raw, self.scans.censor)
+        gaussian = [spectrum.draw(rng) for spectrum in spectra]
+        return np.stack([self._units(raw, family), self._units(gaussian, family)])

@@ -112,41 +112,35 @@ class Autoregression(NamedTuple):
     """One filter for all regions of a scan, and the short runs of shocks that drive it."""
 
     polynomial: Array  # The whitening filter, from lag 0.
-    runs: Array  # The run that each usable residual is in.
+    shocks: Array  # (usable volumes, regions) the centred residuals
+    runs: Array  # The run that each of them is in.
+    missing: Array  # (time, regions)
 
     @classmethod
     def fit(cls, values: Array, censor: Array, window: int) -> "Autoregression":
         """Whiten gently, and cut the residuals where they are quiet, so that shocks stay whole."""
         series = _filled(values, censor)[0]
-        norms = np.linalg.norm(series, axis=0)
-        series /= np.where(norms > 0, norms, np.inf)
         order = max(1, min(_ORDER, len(series) // _POINTS_PER_LAG))
         lagged = np.array([np.vdot(series[:-lag], series[lag:]) for lag in range(1, order + 1)])
-        variance = (1 + _ADDED_NOISE) * max(int(np.count_nonzero(norms)), 1)
+        variance = (1 + _ADDED_NOISE) * (np.vdot(series, series) or 1)
         polynomial = np.r_[1, -linalg.solve_toeplitz(np.r_[variance, lagged[:-1]], lagged)]
+        shocks = sliding_window_view(series, order + 1, axis=0) @ polynomial[::-1]
+        shocks = shocks if censor[order:].all() else shocks[~censor[order:]]
 
-        energy = (_residuals(series, censor, polynomial) ** 2).sum(axis=1)
+        energy = (shocks**2).sum(axis=1)
         loudness = ndimage.uniform_filter1d(energy, _CUT_WIDTH)
         run = max(1, window // _RUNS_PER_WINDOW)
         stretches = loudness[: len(energy) // run * run].reshape(-1, run)
         cuts = run * np.arange(len(stretches)) + stretches.argmin(axis=1)
-        return cls(polynomial, np.bincount(cuts, minlength=len(energy)).cumsum())
+        runs = np.bincount(cuts, minlength=len(energy)).cumsum()
+        return cls(polynomial, shocks - shocks.mean(axis=0), runs, ~np.isfinite(values))
 
-    def reshuffle(self, values: Array, censor: Array, rng: np.random.Generator) -> Array:
+    def reshuffle(self, rng: np.random.Generator) -> Array:
         """Drive the filter with the scan's own runs of residual vectors, in a random order."""
-        residuals = _residuals(_filled(values, censor)[0], censor, self.polynomial)
         order = np.argsort(rng.random(self.runs[-1] + 1)[self.runs], kind="stable")
         # The first half is a run-in, in which the series forget that they began at zero.
-        shocks = (residuals - residuals.mean(axis=0))[np.resize(order, 2 * len(values))]
-        series = _drive(shocks, self.polynomial)[len(values) :]
-        return np.where(np.isfinite(values), series, np.nan)
-
-
-def _residuals(series: Array, censor: Array, polynomial: Array) -> Array:
-    """The whitened volumes that are not censored."""
-    residuals = sliding_window_view(series, len(polynomial), axis=0) @ polynomial[::-1]
-    usable = ~censor[len(polynomial) - 1 :]
-    return np.asarray(residuals[usable] if usable.any() else residuals)
+        series = _drive(self.shocks[np.resize(order, 2 * len(self.missing))], self.polynomial)
+        return np.where(self.missing, np.nan, series[len(self.missing) :])
 
 
 @kernel()

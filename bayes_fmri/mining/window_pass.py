@@ -24,7 +24,6 @@ from bayes_fmri._runtime.lanes import (
     LANES,
     flag_above,
     lanes_above,
-    least_positive,
     load,
     load_double,
     lowest_bit,
@@ -33,10 +32,10 @@ from bayes_fmri._runtime.lanes import (
     rounded,
     splat,
     splat_double,
-    splat_few,
     store,
     where_above,
 )
+from bayes_fmri._runtime.lines import vector_tables
 
 BLOCK = 32
 FLOAT32_ROUNDING = 2.0**-24
@@ -173,24 +172,29 @@ def _screen(
     Returns whether a window might fail if ``slack`` were subtracted instead.
     """
     window, span, limit = len(positions) - 1, length * LANES, load(limits, 0)
-    products, passed, closest = splat(slack), splat(0), splat_few(np.inf)
-    position = positions[window]
+    products, later, passed, closest = splat(slack), splat(0), splat(0), splat(np.inf)
+    position, half = positions[window], length // 2
     place = (2 * BLOCK + position) * LANES
-    for point in range(length):
+    for point in range(half):  # Two sums, so that neither waits for the other.
         products = products + _product(own, other, place + point * LANES)
+        later = later + _product(own, other, place + (half + point) * LANES)
+    if length % 2:
+        later = later + _product(own, other, place + span - LANES)
+    products = products + later
     while True:  # Backwards, so that the first window ends in the lowest bit.
         if position == positions[np.uint64(window)]:
             means, spreads = 2 * window * LANES, (2 * window + 1) * LANES
             excess = products - _product(own, other, means)
             excess = excess - limit * splat(own[np.uint64(spreads)]) * load(other, spreads)
-            passed, closest = flag_above(passed, excess, splat(0)), least_positive(closest, excess)
+            passed, size = flag_above(passed, excess, splat(0)), magnitude(excess)
+            closest = where_above(closest, size, size, closest)
             if not window:
                 break
             window -= 1
         position, place = position - 1, place - LANES
         products = products + (_product(own, other, place) - _product(own, other, place + span))
     store(flags, 0, passed)
-    return bool(lanes_above(splat_few(2 * slack), closest))
+    return bool(lanes_above(splat(2 * slack), closest))
 
 
 @kernel(_nrt=False)
@@ -273,7 +277,7 @@ def window_pass(
     for block in range(n_blocks):
         begins = starts[block * BLOCK : (block + 1) * BLOCK]
         times, positions = _lay_out(begins, length)
-        tables = np.empty((n_panels, (2 * BLOCK + len(times)) * LANES), np.float32)
+        tables = vector_tables(n_panels, 2 * BLOCK + len(times))
         work = np.zeros((4, len(times) + 1, FEW_LANES))
         for panel in range(rows[0] // LANES, n_panels):
             _fill_panel(
