@@ -43,7 +43,7 @@ def group_overlap(
     rows = []
     for size in sorted({*map(len, first["regions"]), *map(len, second["regions"])}):
         a, b = set(_of_size(first, size)), set(_of_size(second, size))
-        possible, shared = math.comb(n_regions, size), len(a & b)
+        possible, shared = _possible(first, n_regions, size), len(a & b)
         p_value = _hypergeometric_tail(shared, possible, len(a), len(b))
         rows.append((size, len(a), len(b), shared, len(a) * len(b) / possible, p_value))
     columns = ["size", "n_first", "n_second", "shared", "expected", "p_value"]
@@ -82,7 +82,7 @@ def top_overlap(
     rank = {group: place for place, group in enumerate(b)}
     joins = [max(place, rank[group]) for place, group in enumerate(a) if group in rank]
     shared = np.bincount(np.array(joins, dtype=np.int64), minlength=len(k)).cumsum()[: len(k)]
-    chance = k * (1 / math.comb(n_regions, size))
+    chance = k * (1 / _possible(first, n_regions, size))
     return pd.DataFrame({"k": k, "overlap": shared / k, "chance": chance})
 
 
@@ -154,7 +154,14 @@ def region_participation(groups: pd.DataFrame) -> pd.DataFrame:
 
 
 def _of_size(groups: pd.DataFrame, size: int) -> list[frozenset[Hashable]]:
-    return [frozenset(group) for group in groups["regions"] if len(group) == size]
+    """Each group as the set of its two camps, of which one is empty unless it is ``opposed``."""
+    both = zip(groups["regions"], groups.get("opposed", [()] * len(groups)), strict=True)
+    sets = ((frozenset(group), frozenset(camp)) for group, camp in both if len(group) == size)
+    return [frozenset([group - camp, camp]) for group, camp in sets]
+
+
+def _possible(groups: pd.DataFrame, n_regions: int, size: int) -> int:
+    return math.comb(n_regions, size) * ((1 << size - 1) - 1 if "opposed" in groups else 1)
 
 
 def _regions_searched(first: pd.DataFrame, second: pd.DataFrame, n_regions: int | None) -> int:

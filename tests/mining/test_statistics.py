@@ -90,7 +90,7 @@ def test_surrogates_keep_what_they_claim():
     lagged = 0.6 ** np.arange(9)
     expected = np.linalg.solve(linalg.toeplitz(lagged[:-1]) + np.eye(8), lagged[1:])
     np.testing.assert_allclose(-model.polynomial[1:], expected, atol=4 / math.sqrt(4000))
-    shuffled = model.reshuffle(values, censor, rng)
+    shuffled = model.reshuffle(rng)
     assert abs(stats.kurtosis(phases)).max() < 0.5 < 1 < stats.kurtosis(shuffled).min()
 
 
@@ -124,6 +124,13 @@ def test_overlap_matches_scipy_and_survives_huge_universes():
     np.testing.assert_allclose(curve["overlap"], [1, 1 / 2, 2 / 3])
     np.testing.assert_allclose(curve["chance"], np.array([1, 2, 3]) / 28)
     assert region_participation(first).loc[[0, 5]].to_numpy().tolist() == [[2 / 3, 0.5], [0, 0.5]]
+
+
+def test_anticorrelated_groups_agree_only_if_their_camps_do():
+    first = table_of((0, 1, 2), (0, 1, 2), (0, 1, 3)).assign(opposed=[(2,), (1, 2), (3,)])
+    second = table_of((2, 0, 1), (0, 3, 1)).assign(opposed=[(0, 1), (1,)])
+    assert group_overlap(first, second).iloc[0, 1:5].tolist() == [3, 2, 1, 6 / (56 * 3)]
+    assert top_overlap(first, second)["overlap"].tolist() == [1, 0.5]
 
 
 def test_retest_matches_people_by_label():
