@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -100,19 +100,10 @@ class SupportCounter:
         thresholds = self.windowed.thresholds(scan, self.thresholds[level], tile)
         return self.windowed.threshold_pairs(scan, thresholds, tile, wanted)[0]
 
-    def measure(self, scan: int, words: Array) -> Array:
-        """The support in each column of one scan's ``words``."""
-        if not self.by_time:
-            return np.bitwise_count(words).sum(axis=0, dtype=np.int32)
-        length, starts = self.windowed.windows[scan]
-        bits = np.zeros((words.shape[1], -(-len(starts) // 64)), dtype=np.uint64)
-        pack(words, np.arange(len(bits)), bits, 0)
-        return row_supports(bits, np.column_stack([starts, starts + length]))
-
-    def pair_units(self, scan: int, tile: Tile) -> Array:
-        """The support of a tile's pairs in one scan."""
-        levels = range(len(self.thresholds))
-        return reduce(np.add, (self.measure(scan, self.words(scan, at, tile)) for at in levels))
+    def units(self, scan: int, read: Callable[[int], Array]) -> Array:
+        """One scan's support in each column of the words that ``read(level)`` gives."""
+        windows, levels = self.windowed.windows[scan], range(len(self.thresholds))
+        return reduce(np.add, (windows.support(read(level), self.by_time) for level in levels))
 
     def group_words(self, members: Array) -> "GroupWords":
         """A reader of the bits of the groups ``members``."""
@@ -124,7 +115,7 @@ class SupportCounter:
         n_regions = counter.windowed.n_regions
         within = GroupPairs.of(members, n_regions)
         pieces = counter.windowed.tiles(self.windowed.threads)
-        return GroupWords(counter, within, pair_mask(within.pairs, n_regions), pieces)
+        return GroupWords(counter, members, within, pair_mask(within.pairs, n_regions), pieces)
 
     def group_units(self, members: Array) -> Array:
         """The support of each group in each scan; shape (scans, groups)."""
@@ -145,16 +136,21 @@ class SupportCounter:
         """Call ``function(scan, observed, expected)`` on threads, for each scan with a window.
 
         They are each group's share of the scan, and of its stationary surrogates (0 with none).
+        With surrogates, only the part in which the group's regions have data counts, lest a gap
+        pass for less excess; where there is no such part they are NaN.
         """
         reader = self.group_words(members)
 
         def measure(scan: int) -> None:
             units, totals = np.zeros((2, len(members)), np.int64), np.zeros((2, 1), np.int64)
+            present = [np.ones(1)] * 2
             for draw, own in enumerate(reader.counter.windowed.with_surrogates(scan, n_surrogates)):
                 counter = replace(self, windowed=own)
                 units[min(draw, 1)] += reader._replace(counter=counter).units(0)
                 totals[min(draw, 1)] += counter.totals()
-            function(scan, *(units / totals.clip(1)))
+                if n_surrogates and draw < 2:  # All surrogates have the same gaps.
+                    present[draw] = own.presence(0, reader.members, self.by_time)
+            function(scan, *map(np.divide, units / totals.clip(1), present))
 
         usable = np.flatnonzero(self.windowed.counts).tolist() if len(members) else []
         with one_blas_thread():
@@ -215,7 +211,8 @@ class SupportCounter:
 
         def count(task: tuple[slice, Tile]) -> Array:
             batch, tile = task
-            return sum(self.pair_units(scan, tile) for scan in range(batch.start, batch.stop))  # type: ignore[return-value]
+            scans = range(batch.start, batch.stop)
+            return reduce(np.add, (self.units(s, partial(self.words, s, tile=tile)) for s in scans))
 
         tasks = [(batch, tile) for tile in self.windowed.tiles(len(batches)) for batch in batches]
         for part in blocks(len(tasks), 4 * self.windowed.threads):
@@ -238,6 +235,7 @@ class GroupWords(NamedTuple):
     """Reads the bits of fixed groups from any scan."""
 
     counter: SupportCounter
+    members: Array  # Numbered among the counter's columns.
     within: GroupPairs
     wanted: Array
     tiles: Sequence[Tile]
@@ -249,5 +247,4 @@ class GroupWords(NamedTuple):
 
     def units(self, scan: int) -> Array:
         """The support of each group in one scan."""
-        levels = range(len(self.counter.thresholds))
-        return reduce(np.add, (self.counter.measure(scan, self.read(scan, at)) for at in levels))
+        return self.counter.units(scan, partial(self.read, scan))

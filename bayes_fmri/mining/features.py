@@ -152,7 +152,8 @@ class TransientFeatures(TransformerMixin, Estimator):  # type: ignore[misc]
             query.check_reachable(counter)
             members, units = find_groups(counter, query)
         if "tangent" in kinds:
-            self.whitening_, self.length_trend_ = fit_tangent(scans[counter.windowed.counts > 0])
+            usable = counter.windowed.scans[counter.windowed.counts > 0]
+            self.whitening_, self.length_trend_ = fit_tangent(usable)
         self.regions_ = list(scans.regions)
         self.members_ = np.ascontiguousarray(members, dtype=np.int32)
         self.support_ = units / counter.totals().sum()
@@ -237,8 +238,10 @@ class TransientFeatures(TransformerMixin, Estimator):  # type: ignore[misc]
         edges = np.cumsum([0, *map(len, members.values())])
 
         def fill(scan: int, observed: Array, expected: Array) -> None:
+            excess = observed - expected
+            excess[np.isnan(excess)] = 0
             for kind, start, stop in zip(members, edges, edges[1:], strict=False):
-                np.subtract(observed[start:stop], expected[start:stop], out=parts[kind][scan])
+                parts[kind][scan] = excess[start:stop]
 
         if members:
             counter.map_fractions(fill, stacked(*members.values()), self.n_surrogates)

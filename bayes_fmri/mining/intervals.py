@@ -17,13 +17,13 @@ from bayes_fmri.mining.interval_kernel import (
     summarize_intervals,
 )
 from bayes_fmri.mining.pairs import (
+    GroupPairs,
     Tile,
     as_members,
     count_pairs,
     involved_columns,
     pair_columns,
     pair_mask,
-    pair_numbers,
 )
 from bayes_fmri.mining.settings import Length, Threshold, check_threshold, in_volumes, read_length
 from bayes_fmri.mining.windows import (
@@ -65,7 +65,7 @@ def correlated_intervals(
     threshold : float or str
         A correlation, or standard deviations from each pair's whole-scan r, as ``"1.5sd"``.
     pairs : a pair of regions, a list of pairs, or a table from ``mine_groups``, optional
-        All pairs by default.
+        All pairs by default. A larger group stands for the pairs within it.
     below : bool, optional
         Find where r stays under ``threshold`` instead. This is the default if it is negative.
     max_gap : int or str, optional
@@ -168,13 +168,11 @@ class IntervalFinder:
 
     def only(self, pairs: Any) -> "IntervalFinder":
         """The same for chosen ``pairs``."""
-        members = as_members(
-            pairs["regions"] if isinstance(pairs, pd.DataFrame) else pairs, self.windowed.scans
-        )
-        if not len(members) or members.shape[1] > 2:
-            raise ValueError("pairs must be one or more pairs, each of exactly two regions.")
+        groups = pairs["regions"] if isinstance(pairs, pd.DataFrame) else pairs
+        if not len(members := as_members(groups, self.windowed.scans)):
+            raise ValueError("pairs is empty. Name some, or leave it out to search them all.")
         columns, members = involved_columns(members)
-        wanted = pair_mask(pair_numbers(members[:, 0], members[:, 1], len(columns)), len(columns))
+        wanted = pair_mask(GroupPairs.of(members, len(columns)).pairs, len(columns))
         return replace(self, windowed=replace(self.windowed, columns=columns), wanted=wanted)
 
     def intervals(self, scan: int, tile: Tile) -> Array:
@@ -202,17 +200,20 @@ class IntervalFinder:
 
         Gaps and the end of the scan cut the surrogates' intervals just as they cut the scan's.
         """
-        rule, own = self.rules[scan], np.full((len(SUMMARIES), 1), np.nan)
-        total, drawn = np.zeros_like(own), 0
+        rule, pairs = self.rules[scan], np.arange(tile.pairs.start, tile.pairs.stop)
+        members = np.column_stack(pair_columns(pairs, self.windowed.n_regions))
+        sums, drawn = np.zeros((2, len(SUMMARIES), len(pairs))), np.zeros((2, 1, 1))
         for draw, windowed in enumerate(self.windowed.with_surrogates(scan, n_surrogates)):
             if usable := windowed.windows[0].volumes():
                 found = IntervalFinder(windowed, self.threshold, [rule], False).summaries(0, tile)
+                if drawn.sum() < 2:  # All surrogates have the same gaps.
+                    present = np.nan_to_num(windowed.presence(0, members, True), nan=1)
+                found[:2] /= present
                 found[1] *= rule.min_length / usable
                 found[2:] /= rule.min_length
-                own, total, drawn = (own, total + found, drawn + 1) if draw else (found, total, 0)
-            elif not draw:
-                break
-        return np.asarray(own - total / drawn if drawn else 0 * own)
+                sums[min(draw, 1)] += found
+                drawn[min(draw, 1)] += 1
+        return np.asarray(np.subtract(*sums / np.where(drawn, drawn, np.nan)))
 
 
 def _interval_table(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -11,13 +12,14 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri.data.scans import Scans
+from bayes_fmri.mining.bitsets import intersect_pairs, pack, row_supports
 from bayes_fmri.mining.correlation import (
     correlation_time,
     mean_correlations,
     median_correlation,
     whole_scan_correlations,
 )
-from bayes_fmri.mining.pairs import WORTH_A_THREAD, Tile, count_pairs, tiles
+from bayes_fmri.mining.pairs import NO_MEMBER, WORTH_A_THREAD, Tile, count_pairs, tiles
 from bayes_fmri.mining.settings import Length, Threshold, check_correlation, in_volumes, read_length
 from bayes_fmri.mining.surrogates import Spectrum
 from bayes_fmri.mining.window_pass import BLOCK, pairs_per_window, window_pass
@@ -50,6 +52,14 @@ class Windows(NamedTuple):
     def volumes(self) -> int:
         """How many volumes lie in at least one window."""
         return int(np.diff(self.starts, prepend=-self.length).clip(max=self.length).sum())
+
+    def support(self, words: Array, by_time: bool) -> Array:
+        """The windows whose bits are set in each column of ``words``, or the volumes in them."""
+        if not by_time:
+            return np.bitwise_count(words).sum(axis=0, dtype=np.int32)
+        bits = np.zeros((words.shape[1], -(-len(self.starts) // 64)), dtype=np.uint64)
+        pack(words, np.arange(len(bits)), bits, 0)
+        return row_supports(bits, np.column_stack([self.starts, self.starts + self.length]))
 
 
 @dataclass(frozen=True)
@@ -131,6 +141,20 @@ class WindowedScans:
         length, starts = self.windows[scan]
         return window_pass(self.values(scan), starts, length, thresholds, tile.rows, wanted)
 
+    def presence(self, scan: int, members: Array, by_time: bool) -> Array:
+        """The share of a scan in which no region of a group is flat or missing; NaN for none."""
+        windows, no_pairs = self.windows[scan], Tile((0, 0), slice(0))
+        defined = self.threshold_pairs(scan, np.ones(1), no_pairs)[1]
+        if (windows.support(defined[:, : self.n_regions], False) == len(windows.starts)).all():
+            return np.ones(1)
+        held = members != NO_MEMBER
+        bounds = np.append(0, held.sum(axis=1).cumsum())
+        words = intersect_pairs(defined, members[held].astype(np.int64), bounds)
+        share = windows.support(words, by_time) / (
+            windows.volumes() if by_time else len(windows.starts)
+        )
+        return np.where(share > 0, share, np.nan)
+
     def mean_correlations(self) -> Array:
         """Each pair's whole-scan r, averaged over the scans that have a window."""
         usable = np.flatnonzero(self.counts).tolist()
@@ -178,6 +202,7 @@ def place_windows(
     """Windows at 0, step, 2 step, ... that hold no censored volume and no global event."""
     if scans.n_regions < 2:
         raise ValueError(f"Correlation needs two regions, and the scans have {scans.n_regions}.")
+    scans = _with_blanks_censored(scans)
     steps, times = in_volumes("step", step, scans, 1).tolist(), []
     amount, unit = read_length(window)
     if unit == "df" or any(threshold.relative for threshold in thresholds):
@@ -198,6 +223,17 @@ def place_windows(
     return _without_global_events(
         WindowedScans(scans, placed, placed, max_global_corr, times, thread_count(n_jobs), name)
     )
+
+
+def _with_blanks_censored(scans: Scans) -> Scans:
+    """Some tools censor a volume by writing NaN in all of its regions."""
+    censor = list(scans.censor)
+    for scan, values in enumerate(scans):
+        if np.isnan(values[:, 0]).any():
+            censor[scan] = censor[scan] | np.isnan(values).all(axis=1)
+    scans = copy(scans)
+    scans.censor = tuple(censor)
+    return scans
 
 
 def _length_worth(independent: float, time: float, censor: Array, step: int) -> int:

@@ -136,6 +136,12 @@ def test_bridging_joins_what_the_plain_search_leaves_close():
     assert rows(lamina(scans, 8, 0.6, max_gap=2)) == expected
 
 
+def test_a_group_stands_for_the_pairs_within_it():
+    scans = awkward_scans(0, "clean")
+    expected = lamina(scans, 10, 0.5, pairs=[(0, 2), (0, 5), (2, 5), (1, 3)])
+    assert rows(lamina(scans, 10, 0.5, pairs=[(5, 0, 2), (1, 3)])) == rows(expected)
+
+
 def test_a_short_scan_has_missing_summaries():
     with pytest.warns(ShortScanWarning, match="shorter than the min_length of 50"):
         summary = lamina(awkward_scans(0, "clean"), 50, pairs=(0, 1), summary=True)
@@ -149,7 +155,7 @@ def test_a_short_scan_has_missing_summaries():
         ({"min_length": 2}, "min_length must be"),
         ({"threshold": -2}, "threshold is a correlation"),
         ({"max_gap": -1}, "max_gap must be"),
-        ({"pairs": [(0, 1, 2)]}, "exactly two"),
+        ({"pairs": []}, "pairs is empty"),
         ({"pairs": ("a", "b")}, "no region 'a'"),
     ],
 )
