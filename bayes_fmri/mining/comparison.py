@@ -5,8 +5,11 @@ With u the outcome and e a measure, both less their fit on blocks and covariates
     T = sum(u e) / sqrt(sum(u^2 e^2)).
 
 Each person brings their own variance to the denominator, so T is close to standard normal also when
-one group's scans are shorter or noisier. But the support of a short scan is skewed as well, which
-gives T a long tail that no permutation has. Hall's (1992) cubic takes that out:
+one group's scans are shorter or noisier. For p-values the denominator's e is taken about a fit that
+weighs people by their precision, since a plain fit absorbs the errors of a small, noisy group.
+
+The support of a short scan is skewed as well, which gives T a long tail that no permutation has.
+Hall's (1992) cubic takes that out:
 
     T + k T^2 / 3 + k^2 T^3 / 27 + k / 6,    k = sum(u^3 m3) / sum(u^2 m2)^1.5,
 
@@ -14,7 +17,7 @@ where m2 and m3 are a person's moments over all measures of one kind.
 """
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,8 +30,9 @@ from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import blocks, map_threads
 from bayes_fmri.data.arguments import check_choice, check_count
 from bayes_fmri.data.design import StudyDesign
+from bayes_fmri.data.domains import Effects
 from bayes_fmri.data.groupings import Target
-from bayes_fmri.data.labels import combine, is_nested
+from bayes_fmri.data.labels import combine, is_nested, require
 from bayes_fmri.data.roles import PLACES, named, role_of
 from bayes_fmri.inference.clusters import Neighbours, corrected_p
 from bayes_fmri.inference.skew import hall_shift
@@ -37,6 +41,7 @@ from bayes_fmri.inference.skew import hall_shift
 _TFCE_HEIGHT_POWER = 3.0
 _PERMUTATIONS_AT_ONCE = 125
 _CELLS_AT_ONCE = 2**17
+_PRIOR_MEASURES = 4  # How many measures of average variance a person's own is pooled with.
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,37 @@ class Correction:
 
 
 @dataclass(frozen=True)
+class Who:
+    """Which columns name people and sites; the fields are arguments of ``compare_networks``."""
+
+    person: str | None
+    within: str | None
+    effects: str | None
+
+    def labels(self, metadata: pd.DataFrame, by: str, covariates: list[str]) -> pd.DataFrame:
+        """Each scan's ``subject``, ``site`` and other groupings; a ``scanner`` is its own place.
+
+        People who were scanned at the same set of places have one ``site``.
+        """
+        given = {"subject": self.person, "site": None if self.within == "site" else self.within}
+        table = metadata.assign(**{k: require(metadata, n) for k, n in given.items() if n})
+        effects = self.effects or ("subject" if self.person and not self.within else None)
+        ids = [*named(table, "subject")[:1], *(Effects.parse(effects).columns if effects else ())]
+        places = named(table, *PLACES)
+        known = {name: require(table, name) for name in [*ids, *places]}
+        known = known if ids else known | {"subject": np.arange(len(table))}
+        design = StudyDesign.read(domains=known, effects=effects)
+        places = ["site"] if given["site"] else [n for n in places if self.within and n != by]
+        people, own = design.subjects, design.codes(*places)
+        visited = np.zeros((people.max() + 1, own.max() + 1), bool)
+        visited[people, own] = True
+        sites = np.unique(visited, axis=0, return_inverse=True)[1].ravel()[people]
+        taken = {by, *covariates, *ids, *given.values()}
+        others = [name for name in table if name not in taken and role_of(name) is None]
+        return table[others].assign(subject=people, site=sites, scanner=own)
+
+
+@dataclass(frozen=True)
 class Comparison:
     """A row for each person or, if they are ``paired``, for each person and outcome."""
 
@@ -85,20 +121,20 @@ class Comparison:
     @classmethod
     def read(
         cls, metadata: pd.DataFrame, usable: Array, by: str, levels: list[Hashable],
-        covariates: str | Sequence[str], person: str | None, within: str | None,
+        covariates: str | Sequence[str], who: Who,
     ) -> Self:  # fmt: skip
         """Find the design of the ``usable`` scans."""
         names = [covariates] if isinstance(covariates, str) else list(covariates)
-        for name in names:
-            if (missing := column(metadata, name)[usable].isna()).any():
-                raise ValueError(
-                    f"The covariate {name!r} is missing for {missing.sum()} scans, such as scan "
-                    f"{missing.idxmax()}. Leave them out, or fill in their values."
-                )
         table, scans = metadata[usable], np.flatnonzero(usable)
+        for name in names:
+            if missing := pd.isna(require(table, name)).sum():
+                raise ValueError(
+                    f"The covariate {name!r} is missing for {missing} scans. Leave them out, or "
+                    "fill in their values."
+                )
         outcome = (table[by] == levels[0] if levels else table[by]).to_numpy(float)
-        labels, effects = _labels(table, [by, *names], person, within)
-        people = StudyDesign.read(domains=labels, effects=effects).subjects
+        labels = who.labels(table, by, names)
+        people, places = labels["subject"].to_numpy(), labels.pop("scanner").to_numpy()
         kept = ~_constant_in(people, outcome)
         paired = not Target(outcome, True).hardly_varies_within(people)
         # A few people who were measured again do not make a number one that varies within people.
@@ -111,7 +147,7 @@ class Comparison:
                 stacklevel=3,
             )
             usable = np.isin(np.arange(len(usable)), scans[kept])
-            return cls.read(metadata, usable, by, levels, names, person, within)
+            return cls.read(metadata, usable, by, levels, names, who)
 
         pooling = sparse.csr_array(
             (np.ones(len(rows)), (rows, scans)), (rows.max() + 1, len(usable))
@@ -126,26 +162,30 @@ class Comparison:
         design = StudyDesign.read(
             y=Target(outcome, True) if not levels else outcome > 0.5,
             domains=labels.assign(run=labels.index) if paired else labels,
-            effects=effects,
+            effects="subject",
         )
         strata = combine(np.zeros(len(first), np.intp), *(one.codes for one in design.blocks))
-        adjusted = average @ numbers.to_numpy(float)
+        # Blocks cannot hold a place that changes within a person, so it is adjusted for.
+        changing = np.unique(places[~_constant_in(people, places)])
+        adjusted = average @ np.hstack([numbers.to_numpy(float), places[:, None] == changing])
         comparison = cls(pooling, outcome, levels, adjusted, design, strata, bool(paired))
         comparison._check(by, names)
         return comparison
 
     def _check(self, by: str, covariates: list[str]) -> None:
         if _constant_in(self.strata, self.outcome).all():
-            names = [name for one in self.design.blocks for name in one.columns]
+            names = [one.name for one in self.design.blocks]
             raise ValueError(
                 f"{by!r} does not vary within {' and '.join(names) or 'these scans'}, so their "
-                "effects cannot be told apart. Pass within=None to compare the sites themselves."
+                "effects cannot be told apart. Pass within=None to compare them regardless."
             )
         left, freedom = self._residuals(self.outcome[:, None])
         if freedom[0] < 2:
             raise ValueError(f"There are too few people to test {by!r}.")
         if not left.any():
-            raise ValueError(f"The covariates {covariates} leave nothing of {by!r} to test.")
+            raise ValueError(
+                f"Sites and the covariates {covariates} leave nothing of {by!r} to test."
+            )
 
     def pool(self, values: Array, weights: Array) -> Array:
         """Each row's weighted mean of (scans, columns) ``values``; NaN where it has none."""
@@ -164,28 +204,30 @@ class Comparison:
             means = rows @ np.where(present, values, 0) / (rows @ present)
         return dict(zip(sets, means.astype(np.float64), strict=True))
 
-    def _residuals(self, values: Array, present: Array | None = None) -> tuple[Array, Array]:
+    def _residuals(
+        self, values: Array, present: Array | None = None, weights: Array | None = None
+    ) -> tuple[Array, Array]:
         """Columns less their fit on strata and covariates, and the degrees of freedom left.
 
         Each column is fitted on the rows where it is ``present``, and is 0 in the others.
         """
         present = np.ones((len(values), 1), bool) if present is None else present
-        rows = np.arange(len(values))
-        strata = sparse.csr_array((np.ones(len(rows)), (self.strata, rows)))
+        weights = np.ones(len(values)) if weights is None else weights
+        strata = sparse.csr_array((weights, (self.strata, np.arange(len(values)))))
         counts = strata @ present
         basis: list[Array] = []
 
         def without_fit(columns: Array) -> Array:
             columns = np.where(present, columns, np.float64(0))
             size = _dot(columns, columns)
-            columns -= (strata @ columns / counts.clip(1))[self.strata] * present
+            columns -= (strata @ columns / counts.clip(1e-150))[self.strata] * present
             for unit in basis:
-                columns -= unit * _dot(unit, columns)
+                columns -= unit * _dot(unit * weights[:, None], columns)
             return columns * (_dot(columns, columns) > 1e-20 * size)
 
         for covariate in self.covariates.T:
             left = without_fit(covariate[:, None])
-            basis.append(left / np.sqrt(_dot(left, left)).clip(1e-150))
+            basis.append(left / np.sqrt(weights @ left**2).clip(1e-150))
         freedom = (counts - 1).clip(0).sum(axis=0) - sum(unit.any(axis=0) for unit in basis)
         return without_fit(values), freedom
 
@@ -194,8 +236,7 @@ class Comparison:
         residuals, found = np.empty(values.shape, np.float32), np.empty((4, values.shape[1]))
 
         def fill(columns: Array) -> None:
-            part = values[:, columns]
-            present = ~np.isnan(part[:, :1] if complete[columns[0]] else part)
+            present = _present(part := values[:, columns])
             left, freedom = self._residuals(part, present)
             outcome = np.broadcast_to(
                 self._residuals(self.outcome[:, None], present)[0], left.shape
@@ -207,14 +248,35 @@ class Comparison:
             found[2, columns], found[3, columns] = present.sum(axis=0), freedom - 1
             residuals[:, columns] = left / np.sqrt(_dot(left, left)).clip(1e-150)
 
-        complete, size = ~np.isnan(values.sum(axis=0)), _CELLS_AT_ONCE // len(values)
-        kinds = np.flatnonzero(complete), np.flatnonzero(~complete)
-        map_threads(fill, [own[part] for own in kinds for part in blocks(len(own), size)], n_jobs)
+        map_threads(fill, _alike(values, np.zeros(values.shape[1], np.intp)), n_jobs)
         return residuals, found
+
+    def _squares(self, values: Array, residuals: Array, kinds: Array, n_jobs: int | None) -> Array:
+        """Squared residuals of a fit that weighs rows by their precision in each kind."""
+        squares, parts = residuals**2, _alike(values, kinds)
+        sums = np.full((2, kinds.max(initial=0) + 1, len(values)), float(_PRIOR_MEASURES))
+        for columns in parts:
+            own = squares[:, columns]
+            present = ~np.isnan(values[:, columns]) & own.any(axis=0)
+            sums[:, kinds[columns[0]]] += present.sum(axis=1), own @ present.sum(axis=0, dtype="f")
+
+        def fill(columns: Array) -> None:
+            weights, present = np.divide(*sums[:, kinds[columns[0]]]), _present(values[:, columns])
+            squares[:, columns] = self._residuals(residuals[:, columns], present, weights)[0] ** 2
+
+        map_threads(fill, parts, n_jobs)
+        return squares
 
     def slopes(self, values: Array, n_jobs: int | None) -> Array:
         """The adjusted difference between the levels, or the slope, of each column."""
         return np.asarray(self._fit(values, n_jobs)[1][0])
+
+    def _shuffled(self, outcome: Array, rng: np.random.Generator) -> Array:
+        """People's slopes differ, so beyond two rows each, whole people change sign instead."""
+        people = self.design.subjects
+        if 1 < people.max() + 1 < len(people) / 2:
+            return np.asarray(outcome * rng.choice([-1, 1], people.max() + 1)[people])
+        return np.asarray(outcome[self.design.permutation(rng)])
 
     @one_blas_thread()
     def test(
@@ -223,11 +285,13 @@ class Comparison:
         """Test the columns of pooled ``values``, which are (n, 2) ``edges`` of some ``kinds``."""
         residuals, (slopes, own, n_rows, freedom) = self._fit(values, correction.n_jobs)
         rng = np.random.default_rng(correction.random_state)
-        orders = [self.design.permutation(rng) for _ in range(correction.n_permutations)]
         outcome = self._residuals(self.outcome[:, None])[0][:, 0]
-        outcomes = self._residuals(np.column_stack([outcome, outcome[np.transpose(orders)]]))[0]
+        draws = [self._shuffled(outcome, rng) for _ in range(correction.n_permutations)]
+        outcomes = self._residuals(np.column_stack([outcome, *draws]))[0]
         outcomes = np.ascontiguousarray(outcomes.T / np.abs(outcome).max(), np.float32)
-        squares, graph = residuals**2, Neighbours.from_edges(edges)
+        squares = self._squares(values, residuals, kinds, correction.n_jobs)
+        graph, is_nbs = Neighbours.from_edges(edges), correction.control == "nbs"
+        plain = residuals**2 if is_nbs else squares  # A network's edges are those of the table's t.
         shares = (kinds[:, None] == np.arange(kinds.max(initial=0) + 1)) * squares.any(axis=0)[
             :, None
         ]
@@ -240,27 +304,29 @@ class Comparison:
             left = (n_rows - statistic**2).clip(1e-6)
             return np.asarray(statistic * np.sqrt(freedom.clip(0) / left))
 
-        def statistics(draws: slice) -> Array:
+        def statistics(draws: slice, squares: Array) -> Array:
             scale = outcomes[draws] ** 2 @ squares + np.float32(1e-12)
             return np.asarray(np.divide(outcomes[draws] @ residuals, np.sqrt(scale, scale), scale))
 
-        def evidence(row: Array, skew: Array) -> Array:
-            shift = hall_shift(row, skew[kinds]) * (row != 0)
-            if correction.control == "fwe":
-                return np.asarray(abs(row + shift))
-            t = as_t(row)
-            return correction.scores(t, t + shift, graph)
+        def evidence(draws: slice) -> Iterator[Array]:
+            rows = statistics(draws, squares)
+            joining = statistics(draws, plain) if is_nbs else rows
+            for row, joins, skew in zip(rows, joining, skews[draws], strict=True):
+                shift = hall_shift(row, skew[kinds]) * (row != 0)
+                if correction.control == "fwe":
+                    yield abs(row + shift)
+                else:
+                    yield correction.scores(as_t(joins), as_t(row) + shift, graph)
 
         def largest(draws: slice) -> list[float]:
-            return [row.max(initial=0) for row in map(evidence, statistics(draws), skews[draws])]
+            return [row.max(initial=0) for row in evidence(draws)]
 
         batches = blocks(len(outcomes), _PERMUTATIONS_AT_ONCE)
         maxima = np.concatenate(map_threads(largest, batches, correction.n_jobs))[1:]
-        (observed,) = statistics(slice(1))
         columns = {"difference" if self.levels else "slope": slopes, "t": as_t(own)}
-        if correction.control == "nbs":
-            columns["network"] = correction.networks(as_t(observed), graph)
-        return columns | {"p_corrected": corrected_p(evidence(observed, skews[0]), maxima)}
+        if is_nbs:
+            columns["network"] = correction.networks(as_t(statistics(slice(1), plain)[0]), graph)
+        return columns | {"p_corrected": corrected_p(next(evidence(slice(1))), maxima)}
 
     def table(self, columns: dict[str, Array], regions: Sequence[Hashable]) -> pd.DataFrame:
         """The results, with the strongest evidence first."""
@@ -273,18 +339,12 @@ class Comparison:
         return table
 
 
-def column(metadata: pd.DataFrame, name: str) -> pd.Series:
-    """A column that the user named."""
-    if name not in metadata:
-        raise ValueError(f"The scans' metadata has no column {name!r}, only {list(metadata)}.")
-    return metadata[name]
-
-
 def read_outcome(
     metadata: pd.DataFrame, by: str, levels: Sequence[Hashable] | None
 ) -> tuple[list[Hashable], Array]:
     """The two levels compared, or none for numbers, and which scans have an outcome."""
-    values = column(metadata, by).infer_objects()
+    require(metadata, by)
+    values = metadata[by].infer_objects()
     labels = values.dropna().unique().tolist()
     if levels is None and len(labels) > 2 and values.dtype.kind in "iuf":
         return [], np.isfinite(values.to_numpy(float, na_value=np.nan))
@@ -295,28 +355,17 @@ def read_outcome(
     return chosen, values.isin(chosen).to_numpy()
 
 
-def _labels(
-    metadata: pd.DataFrame, variables: list[str], person: str | None, within: str | None
-) -> tuple[pd.DataFrame, str]:
-    """The metadata under names that say who is who, and the effects that nest people in sites."""
-    places = named(metadata, *PLACES)
-    ids = [person] if person else named(metadata, "subject")[:1]
-    if ids and not person and within is None and places:
-        everywhere = metadata[[*ids, *places]].drop_duplicates()
-        if everywhere[ids[0]].duplicated().any():
-            raise ValueError(
-                f"The labels in {ids[0]!r} repeat across {places}. Pass person={ids[0]!r} if "
-                "they are the same people, or else a column that tells them apart."
-            )
-    known = {name: metadata[name] for name in places if within == "site"}
-    if within not in ("site", None):
-        known["site"] = column(metadata, str(within))
-    known["subject"] = (
-        column(metadata, ids[0]) if ids else pd.Series(metadata.index, metadata.index)
-    )
-    taken = {*variables, *ids, within}
-    others = [name for name in metadata if name not in taken and role_of(name) is None]
-    return metadata[others].assign(**known), "/".join(known)
+def _alike(values: Array, kinds: Array) -> list[Array]:
+    """Blocks of columns of one kind, which all lack some value or all lack none."""
+    codes, size = combine(kinds, np.isnan(values.sum(axis=0))), _CELLS_AT_ONCE // len(values)
+    sets = (np.flatnonzero(codes == code) for code in np.unique(codes))
+    return [own[part] for own in sets for part in blocks(len(own), size)]
+
+
+def _present(values: Array) -> Array:
+    """Where there are values; one column for all if none is missing, which shares their fit."""
+    present = ~np.isnan(values)
+    return present[:, :1] if present.all() else present
 
 
 def _constant_in(groups: Array, values: Array) -> Array:

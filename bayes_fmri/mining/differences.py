@@ -16,11 +16,10 @@ from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.arguments import check_count
 from bayes_fmri.data.scans import Scans, as_scans
-from bayes_fmri.mining.comparison import Comparison, Correction, read_outcome
+from bayes_fmri.mining.comparison import Comparison, Correction, Who, read_outcome
 from bayes_fmri.mining.correlation import whole_scan_correlations
 from bayes_fmri.mining.counting import SupportCounter, SupportRule
 from bayes_fmri.mining.pairs import (
-    NO_MEMBER,
     all_pairs,
     as_members,
     count_pairs,
@@ -57,6 +56,7 @@ def compare_support(
     covariates: str | Sequence[str] = (),
     person: str | None = None,
     within: str | None = "site",
+    effects: str | None = None,
     groups: Any = None,
     static: bool = True,
     control: str = "fwe",
@@ -78,7 +78,7 @@ def compare_support(
     Parameters
     ----------
     scans : Scans
-    by, levels, covariates, person, within, control, edge_threshold, n_permutations
+    by, levels, covariates, person, within, effects, control, edge_threshold, n_permutations
         As in ``compare_networks``. A network is made of pairs, so "tfce" and "nbs" test no groups.
     window, step, threshold, max_size, max_global_corr, measure, n_jobs
         As in ``mine_groups``. By default each scan sets its own window, and each pair its own
@@ -100,8 +100,8 @@ def compare_support(
         The columns of ``compare_networks`` with ``kind`` ("group", "dynamic pair" or "static
         pair"), ``size`` and ``explained``. Means are of the support (a fraction of the scan) or of
         r. ``difference`` is the transient part of the difference in support, and ``explained`` the
-        part that stationary series give too. A scan in which a region is flat or missing
-        throughout is left out of the rows with that region.
+        part that stationary series give too. Where a region is flat or missing, that part of the
+        scan is left out of the rows with that region.
 
     Examples
     --------
@@ -118,8 +118,8 @@ def compare_support(
     scans = scans[known]
     rule = SupportRule(window, step, threshold, max_global_corr, measure, n_jobs)
     counter = rule.checked_counter(scans)
-    totals = counter.totals()
-    comparison = Comparison.read(scans.metadata, totals > 0, by, levels, covariates, person, within)
+    totals, who = counter.totals(), Who(person, within, effects)
+    comparison = Comparison.read(scans.metadata, totals > 0, by, levels, covariates, who)
 
     if groups is not None:
         members = as_members(groups, scans, counter.opposed)
@@ -171,12 +171,8 @@ def _measure(
         "Pass fewer regions, raise min_support, or set top_k.",
     )
     tested, raw = (np.full((len(scans), n), np.nan, np.float32) for n in (width, n_dynamic))
-    columns = np.where(members == NO_MEMBER, members[:, :1], members) % scans.n_regions
 
     def fill_dynamic(scan: int, observed: Array, expected: Array) -> None:
-        kept = scans[scan][~scans.censor[scan]]
-        if not (varies := np.fmax.reduce(kept) > np.fmin.reduce(kept)).all():
-            observed[~varies[columns].all(axis=1)] = np.nan
         raw[scan], tested[scan, :n_dynamic] = observed, observed - expected
 
     def fill_static(scan: int) -> None:
@@ -197,6 +193,7 @@ def compare_networks(
     covariates: str | Sequence[str] = (),
     person: str | None = None,
     within: str | None = "site",
+    effects: str | None = None,
     control: str = "tfce",
     edge_threshold: float = 3.0,
     n_permutations: int = 999,
@@ -227,8 +224,11 @@ def compare_networks(
         The column that names people, if it has none of the usual names. Without one, each scan
         is a person.
     within : str or None
-        The column within whose levels people are named and permuted. The default stands for all
-        columns with a usual name for a site or study.
+        The column within whose levels people are permuted. The default stands for all columns
+        with a usual name for a study, site or scanner.
+    effects : str, optional
+        Needed if a person's label recurs at another site: ``"site/subject"`` if those are
+        different people, and ``"subject"`` if they are one.
     control : {"tfce", "nbs", "fwe"}
         Threshold-free cluster enhancement, the network-based statistic, or each edge alone. A
         network is edges of one sign that are joined by regions.
@@ -258,8 +258,8 @@ def compare_networks(
         metadata = connectomes.index.to_frame(index=False)
     about = Scans(np.empty((len(values), 0, n_regions)), None, regions, metadata)
     levels, known = read_outcome(about.metadata, by, levels)
-    known = known & ~np.isnan(values).all(axis=1)
-    comparison = Comparison.read(about.metadata, known, by, levels, covariates, person, within)
+    known, who = known & ~np.isnan(values).all(axis=1), Who(person, within, effects)
+    comparison = Comparison.read(about.metadata, known, by, levels, covariates, who)
     pooled, edges = comparison.pool(values, np.ones(len(values))), all_pairs(n_regions)
     columns = {"regions": named_groups(edges, about.regions)} | comparison.means(pooled)
     columns |= comparison.test(pooled, edges, np.zeros(len(edges), np.intp), correction)

@@ -16,6 +16,7 @@ from bayes_fmri.mining import (
     compare_networks,
     compare_support,
     group_support,
+    mine_groups,
     split_blocks,
 )
 from mining.stationary_series import stationary_series
@@ -28,7 +29,7 @@ def relabelled(scans, **columns):
 
 def test_differences_match_t_tests_and_find_the_planted_group():
     scans = simulate_scans(24, diagnosis_effect=1, same_static=True, random_state=0).scans
-    table = compare_support(scans, "diagnosis", 30, threshold=0.9, random_state=0)
+    table = compare_support(scans, "diagnosis", 30, 5, 0.9, n_permutations=4999, random_state=0)
     assert table["p_corrected"].is_monotonic_increasing
     found = table[table["p_corrected"] < 0.05]
     assert set(found["kind"]) == {"group", "dynamic pair"}
@@ -81,10 +82,54 @@ def test_sites_and_people_are_found_under_their_usual_names():
         renamed = Scans(scans.series, scans.tr, metadata=metadata)
         return compare_support(renamed, "diagnosis", n_permutations=19, random_state=0, **options)
 
+    expected = compare(about, effects="site/subject")
     for names in {"site": "SITE_ID", "subject": "participant_id"}, {"site": "study"}:
-        pd.testing.assert_frame_equal(compare(about.rename(columns=names)), compare(about))
-    with pytest.raises(ValueError, match="repeat across"):
-        compare(about, within=None)
+        effects = "/".join(names.get(name, name) for name in ("site", "subject"))
+        pd.testing.assert_frame_equal(
+            compare(about.rename(columns=names), effects=effects), expected
+        )
+    apart = about.assign(subject=about["site"] + about["subject"])
+    renamed = apart.rename(columns={"site": "place", "subject": "who"})
+    pd.testing.assert_frame_equal(compare(renamed, person="who", within="place"), expected)
+    for options in {}, {"within": None}:
+        with pytest.raises(ValueError, match="repeats across 'site'"):
+            compare(about, **options)
+
+
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [
+        ("scanner", {}),
+        ("site", {"effects": "site + subject"}),
+        ("site", {"person": "subject", "within": None}),
+    ],
+)
+def test_someone_scanned_at_two_places_counts_once(place, options):
+    noise = np.random.default_rng(0).standard_normal((24, 5, 5))
+    about = pd.DataFrame({"subject": np.arange(24) // 2, place: [1, 2] * 12})
+    about["ill"] = about["subject"] < 6
+    twice = compare_networks(noise + noise.mT, "ill", about, random_state=0, **options)
+    means = (noise + noise.mT).reshape(12, 2, 5, 5).mean(axis=1)
+    once = compare_networks(means, "ill", about[::2].drop(columns=place), random_state=0)
+    pd.testing.assert_frame_equal(twice, once)
+    assert compare_networks(noise + noise.mT, place, about, **options).attrs["paired"]
+
+
+@pytest.mark.parametrize("gap", ["volumes", "region", "stretch"])
+def test_missing_values_in_one_group_do_not_pass_for_fewer_episodes(gap):
+    scans = simulate_scans(40, 300, 4, groups=[(0, 1)], smoothing=3, random_state=0).scans
+    rng, series = np.random.default_rng(0), [values.copy() for values in scans]
+    blank = [(rng.random(300) < 0.04) & (scan < 20) for scan in range(40)]
+    for values, volumes in zip(series[:20], blank, strict=False):
+        if gap == "stretch":
+            values[:100, 0] = np.nan
+        else:
+            values[volumes, : 1 if gap == "region" else None] = np.nan
+    gaps = Scans(series, metadata={"gaps": np.arange(40) < 20})
+    table = compare_support(gaps, "gaps", groups=[(0, 1)], static=False, random_state=0)
+    assert abs(table["t"][0]) < 2.5 and table["mean_True"][0] > 0.2
+    if gap == "volumes":
+        pd.testing.assert_frame_equal(mine_groups(gaps), mine_groups(Scans(series, censor=blank)))
 
 
 def test_a_region_that_some_scans_lack_makes_no_difference():
@@ -130,10 +175,10 @@ def test_task_blocks_are_compared_within_person():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": "group"}, "no column 'group'"),
+        ({"by": "group"}, "'group' is not among"),
         ({"by": "subject"}, "two of the labels"),
-        ({"by": "site"}, "cannot be told apart"),
-        ({"by": "diagnosis", "within": "scanner"}, "no column 'scanner'"),
+        ({"by": "diagnosis", "within": "diagnosis"}, "cannot be told apart"),
+        ({"by": "diagnosis", "within": "scanner"}, "'scanner' is not among"),
     ],
 )
 def test_bad_designs_name_their_cause(options, message):
@@ -239,6 +284,22 @@ def test_covariates_and_families_make_no_difference():
             rejects(alike, {"y": family % 2}),
         ])  # fmt: skip
     assert [at_most_nominal(each, 0.05) for each in np.transpose(results)] == [1, 1, 0, 0]
+
+
+def test_a_small_noisy_group_own_slopes_and_a_new_scanner_make_no_difference():
+    rng, results = np.random.default_rng(0), []
+    few, person, visit = np.arange(48) < 8, np.arange(48) // 6, np.arange(48) % 6
+    scanner = (visit > 2) * (person < 6)
+    for _ in range(30):
+        noise = connectomes(48, 20, rng)
+        slopes = connectomes(8, 20, rng)[person] * visit[:, None, None]
+        moved = {"subject": person, "y": visit > 2, "scanner": scanner}
+        results.append([
+            rejects(noise * (1 + 2 * few[:, None, None]), {"y": few}),
+            rejects(noise + slopes, {"subject": person, "y": visit}),
+            rejects(noise + 5 * scanner[:, None, None], moved),
+        ])  # fmt: skip
+    assert all(at_most_nominal(each, 0.05) for each in np.transpose(results))
 
 
 @pytest.mark.parametrize("control", ["fwe", "tfce", "nbs"])
