@@ -30,14 +30,15 @@ FIRST_RUN = """
 import numpy as np
 from sklearn.naive_bayes import GaussianNB
 from {} import cross_validate
-cross_validate(GaussianNB(), np.random.default_rng(0).normal(size=(200, 300)), np.arange(200) % 2)
+X, y = np.random.default_rng(0).normal(size=(200, 300)), np.arange(200) % 2
+print({}(cross_validate(GaussianNB(), X, y)))
 """
 
 
 def best_seconds(function):
     """Quick jobs are repeated; slow ones run twice, since the first run may compile."""
     first = seconds(function, 1, warm=False)
-    return seconds(function, 3 if first < 1.5 else 1, warm=False)
+    return seconds(function, min(int(np.ceil(0.5 / first)), 7), warm=False)
 
 
 def race(job, size, ours, peer_name, peer):
@@ -71,15 +72,12 @@ def decoding(study):
         ("SelectKBest and GaussianNB", selecting, values),
         ("HierarchicalGNB", HierarchicalGNB(), X),  # Its domains travel in the index.
     ):
-        yield race(
-            f"cross_validate, {name}",
-            size,
-            partial(cross_validate, estimator, X, y),
-            "scikit-learn's",
-            partial(
-                model_selection.cross_validate, estimator, given, labels, scoring=scoring, **by_run
-            ),
+        ours = partial(cross_validate, estimator, X, y)
+        peer = partial(
+            model_selection.cross_validate, estimator, given, labels, scoring=scoring, **by_run
         )
+        row = race(f"cross_validate, {name}", size, ours, "scikit-learn's", peer)
+        yield row | {"to its n_jobs=2": best_seconds(partial(peer, n_jobs=2)) / row["ours (s)"]}
     yield race(
         "FisherMedianSelector.fit",
         size,
@@ -124,11 +122,11 @@ def scans_pipeline():
     pipeline = make_pipeline(TransientFeatures(features="pairs"), GaussianNB())
     y = scans.metadata["diagnosis"]
     yield race(
-        "10 permutations, Scans through TransientFeatures",
+        "4 permutations, Scans through TransientFeatures",
         "60 scans x 60 regions",
-        lambda: cross_validate(pipeline, scans, y, n_permutations=10),
+        lambda: cross_validate(pipeline, scans, y, n_permutations=4),
         "permutation_test_score",
-        lambda: model_selection.permutation_test_score(pipeline, scans, y, n_permutations=10),
+        lambda: model_selection.permutation_test_score(pipeline, scans, y, n_permutations=4),
     )
 
 
@@ -148,11 +146,14 @@ def diagnostics():
 
 
 def cold():
-    ours, peer = (
-        seconds(partial(subprocess.run, [sys.executable, "-c", FIRST_RUN.format(name)], check=True))
-        for name in ("bayes_fmri", "sklearn.model_selection")
-    )
-    return [{"ours (s)": ours, "scikit-learn's (s)": peer, "ratio": peer / ours}]
+    def fresh(module, table=""):
+        command = [sys.executable, "-c", FIRST_RUN.format(module, table)]
+        return seconds(partial(subprocess.run, command, check=True, capture_output=True), 2)
+
+    ours = fresh("bayes_fmri")
+    for name, table in ("a dict", ""), ("a DataFrame", "__import__('pandas').DataFrame"):
+        peer = fresh("sklearn.model_selection", table)
+        yield {"scikit-learn's as": name, "ours (s)": ours, "peer (s)": peer, "ratio": peer / ours}
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,12 @@ from sklearn.base import clone
 from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri.data.arguments import check_count
 from bayes_fmri.data.design import StudyDesign
+from bayes_fmri.evaluation.baselines import Baselines, confounds_workflow, with_baselines
 from bayes_fmri.evaluation.parallel import run_all
 from bayes_fmri.evaluation.scores import LOSSES, Record, Scoring, Within, record, with_errors
 from bayes_fmri.evaluation.splits import Split, Splitter
 from bayes_fmri.evaluation.task import DecodingTask, read_task
-from bayes_fmri.evaluation.workflows import (
-    MODEL,
-    Baselines,
-    Workflow,
-    confounds_workflow,
-    make_workflows,
-)
+from bayes_fmri.evaluation.workflows import MODEL, Workflow
 from bayes_fmri.inference.report import Report
 
 
@@ -36,8 +31,6 @@ class CrossValidation(Report):
     table : DataFrame
         One row for ``"model"`` and one per baseline. Each score has its standard error in
         ``<score>_se``, and ``gain`` is the model's lead over that row on ``metric``.
-    per_subject : DataFrame
-        The model's scores for each subject, with the number of tested rows ``n``.
     predictions : DataFrame
         Every held-out prediction, indexed by its row's labels: ``method``, ``fold``, ``row``
         (position in X), ``stratum`` (the rows that it is compared with), ``truth``, ``predicted``
@@ -67,7 +60,6 @@ class CrossValidation(Report):
     """
 
     table: pd.DataFrame
-    per_subject: pd.DataFrame
     predictions: pd.DataFrame
     folds: list[Split]
     metric: str
@@ -79,6 +71,13 @@ class CrossValidation(Report):
     baselines: Baselines
     _scoring: Scoring
     _notes: list[str]
+
+    @cached_property
+    def per_subject(self) -> pd.DataFrame:
+        """The model's scores for each subject, with the number of tested rows ``n``."""
+        own = self.predictions[self.predictions["method"] == MODEL]
+        by = self.study_design.subject_columns or ["fold"]
+        return self._scoring.score_by(own, [], by).loc[MODEL]
 
     def scores_by(self, *columns: str) -> pd.DataFrame:
         """Score every method at each level of labels, such as ``"site"``, or of ``"fold"``."""
@@ -159,7 +158,8 @@ def cross_validate(
         Let decoders ``adapt`` to each fold's test rows, without their targets. For other
         estimators each subject's rows are centred, or each site's where y belongs to the person.
     n_jobs : int, optional
-        joblib workers. By default folds run in turn, each free to use every core.
+        joblib workers. By default folds run on threads where that is quicker and safe; 1 runs them
+        in turn.
     random_state : int, Generator or None
     progress : bool
 
@@ -194,25 +194,23 @@ def cross_validate(
         )
     splitter = Splitter.plan(design, leave_out, cv, isinstance(X, Mapping) and not leave_out)
     folds = splitter.splits(task.target, random)
-    workflows = make_workflows(estimator, X, task, baselines)
+    workflows = with_baselines(estimator, X, task, baselines)
+    size = min(workflow.threaded_bytes for workflow in workflows)
     if confounds:
         workflows.append(confounds_workflow(confounds, task))
 
     test_fold = partial(_test_fold, workflows, task)
-    found = run_all(test_fold, [*enumerate(folds)], "Folds", n_jobs, progress)
+    found = run_all(test_fold, [*enumerate(folds)], "Folds", n_jobs, progress, size)
     predictions = scoring.gather((entry for fold in found for entry in fold), task)
-    own = predictions[predictions["method"] == MODEL]
     table, metric = scoring.summarize(predictions, [], metric)
 
     model = replace(workflows[0], finals={MODEL: workflows[0].finals[MODEL]})
     permute = partial(_permuted_score, model, task, splitter, scoring, metric)
-    null = np.array(
-        run_all(permute, random.spawn(n_permutations), "Permutations", n_jobs, progress)
-    )
+    draws = random.spawn(n_permutations)
+    null = np.array(run_all(permute, draws, "Permutations", n_jobs, progress, model.threaded_bytes))
     lead = (table.loc[MODEL, metric] - null) * (-1 if metric in LOSSES else 1)
     return CrossValidation(
         table=table,
-        per_subject=scoring.score_by(own, [], design.subject_columns or ["fold"]).loc[MODEL],
         predictions=predictions,
         folds=folds,
         metric=metric,
@@ -234,8 +232,7 @@ def _test_fold(
     workflows: list[Workflow], task: DecodingTask, fold: tuple[int, Split]
 ) -> list[Record]:
     number, (train, test) = fold
-    pairs = ((workflow, workflow.task_for(task)) for workflow in workflows)
-    found = (workflow.fit(own, train).predict(own, test) for workflow, own in pairs)
+    found = (workflow.fit(task, train).predict(task, test) for workflow in workflows)
     return [entry for methods in found for entry in record(methods, test, fold=number)]
 
 

@@ -12,11 +12,12 @@ from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri.data.arguments import check_count
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.labels import is_nested
+from bayes_fmri.evaluation.baselines import Baselines, with_baselines
 from bayes_fmri.evaluation.parallel import run_all
 from bayes_fmri.evaluation.scores import Record, Scoring, Within, record, with_errors
 from bayes_fmri.evaluation.splits import Split, Splitter
 from bayes_fmri.evaluation.task import DecodingTask, read_task
-from bayes_fmri.evaluation.workflows import Baselines, Workflow, make_workflows
+from bayes_fmri.evaluation.workflows import Workflow
 from bayes_fmri.inference.report import Report
 
 if TYPE_CHECKING:
@@ -183,10 +184,11 @@ def learning_curve(
     sizes = _sizes(n_trials, every, per_turn, own_voxels)
     if own_voxels and baselines == ("individual", "pooled"):
         baselines = "individual"
-    workflows, scoring = make_workflows(estimator, X, task, baselines), Scoring.plan(design, within)
+    workflows, scoring = with_baselines(estimator, X, task, baselines), Scoring.plan(design, within)
 
     test_subject = partial(_test_subject, workflows, task, sizes, incremental)
-    found = run_all(test_subject, plans, "Subjects", n_jobs, progress)
+    size = min(workflow.threaded_bytes for workflow in workflows)
+    found = run_all(test_subject, plans, "Subjects", n_jobs, progress, size)
     predictions = scoring.gather((entry for subject in found for entry in subject), task)
     table, metric = scoring.summarize(predictions, ["n_trials"], metric)
     used = {n: np.mean([np.sum(split.turns < n) for split in every]) / per_turn for n in sizes}

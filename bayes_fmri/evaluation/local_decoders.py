@@ -5,7 +5,7 @@ its terms over each neighbourhood, and the LDA to solve each neighbourhood's own
 prediction is a position among the fit's conditions, or -1 for an example with no data there.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads
 from bayes_fmri._runtime.lanes import LANES, load, splat, store, where_above
+from bayes_fmri._runtime.lines import vector_tables
 from bayes_fmri.data.domains import Label
 from bayes_fmri.evaluation.neighbourhoods import Neighbourhoods
 from bayes_fmri.models.calibration.calibrator import Calibration
@@ -24,12 +25,15 @@ from bayes_fmri.models.lda.relevance import feature_scale
 from bayes_fmri.models.lda.residuals import noise_rows
 
 _SOLVED_AT_ONCE = 512
+#: The starts, features and signs of a matrix of ``Neighbourhoods.changes``, and its fresh rows.
+_Steps: TypeAlias = tuple[Array, Array, Array, Array]
 
 
 class _Local:
     """An estimator that reads and places the examples that it is asked about, then holds them."""
 
     statistics_: Any
+    _has_parts = False
 
     def _log_likelihood(self, examples: Examples, new: list[Label], posterior: Any) -> Array:
         self.examples_, self.new_ = examples, new
@@ -40,7 +44,7 @@ def as_local(estimator: Any) -> Any:
     """The estimator's local twin, or None if its settings tie a prediction to other features."""
     twin = {HierarchicalGNB: LocalGNB, HierarchicalLDA: LocalLDA}.get(type(estimator))
     settings = estimator.get_params(deep=False)
-    if twin is None or settings["covariates"] is not None or settings["spatial"] is not None:
+    if twin is None or settings["covariates"] is not None:
         return None
     # Scores are balanced, and a class prior would need each neighbourhood's own calibration.
     is_balanced = settings["priors"] is None or str(settings["priors"]) == "uniform"
@@ -53,9 +57,10 @@ class _Tile(NamedTuple):
     values: Array  # (n_features, LANES) zero where missing
     present: Array  # (n_features, LANES)
     in_domain: Array  # (n_domains, LANES)
-    cells: Array  # (3, n_conditions, n_domains, n_features) mean, precision and log spread
-    centres: Array  # (n_conditions, n_domains, n_features) the population's, plus the offset
-    common: Array  # (n_domains, n_features) the classes' mean precision
+    cells: Array  # (n_conditions, 3, n_domains, n_features) mean, precision and log spread
+    population: Array  # (n_conditions, n_features)
+    centred: Array  # (n_features, LANES) the values less their domain's offset
+    common: Array  # (n_features, LANES) the classes' mean precision; zero where missing
     own_weight: Array  # (LANES,)
     barred: Array  # (n_conditions, LANES) 1 for a class that the example cannot be given
 
@@ -84,28 +89,28 @@ class LocalGNB(_Local, HierarchicalGNB):
             freedom, population = _TRIAL_DF, fit.population  # type: ignore[attr-defined]
         with np.errstate(divide="ignore"):
             scale = np.where(predictive.noise > 0, predictive.noise**-0.5, 0.0)
-        population = np.nan_to_num(population)
-        origin = population.mean(axis=0)
+        origin = np.nan_to_num(population).mean(axis=0)
+        population = ((np.nan_to_num(population) - origin) * scale).astype(np.float32)
 
         def tile(rows: Array, span: slice) -> _Tile:
             domains, first, places = np.unique(examples.domains[rows], True, True)
+            cells = np.empty((len(population), 3, len(domains), span.stop - span.start), np.float32)
+            means, precisions, logs = cells.transpose(1, 2, 0, 3)
             spread = predictive.spread[domains, :, span].astype(np.float32)
-            spread += examples.noise[rows[first], None, None] - 1
-            used = np.isfinite(spread) & (scale[span] > 0)
-            spread[~used] = 1
-            means = (predictive.mean[domains, :, span] - origin[span]) * scale[span]
-            means = np.where(used, means.astype(np.float32), 0)
-            shared = ((population[:, span] - origin[span]) * scale[span]).astype(np.float32)
-            centres = shared + means.mean(axis=1, keepdims=True)
-            cells = np.array([one.swapaxes(0, 1) for one in (means, used / spread, np.log(spread))])
-            common = cells[1].mean(axis=0)
+            spread += (examples.noise[rows[first], None, None] - 1).astype(np.float32)
+            unused = ~(np.isfinite(spread) & (scale[span] > 0))
+            np.multiply(predictive.mean[domains, :, span] - origin[span], scale[span], out=means)
+            spread[unused], means[unused] = 1, 0
+            np.divide(~unused, spread, out=precisions)
+            np.log(spread, out=logs)
+            offsets, common = cells[:, :2].mean(axis=0)[:, places]
             values = examples.values[rows, span] / examples.units[rows, None] - origin[span]
-            present = ~np.isnan(values) & (common > 0)[places]
+            present = ~np.isnan(values) & (common > 0)
             values = np.where(present, values * scale[span], 0)
             in_domain = places == np.arange(len(domains))[:, None]
-            parts = values.T, present.T, in_domain, cells, centres.swapaxes(0, 1), common
-            parts = *parts, weights[rows], barred[rows].T  # type: ignore[assignment]
-            return _Tile(*(np.ascontiguousarray(part, np.float32) for part in parts))
+            parts = values.T, present.T, in_domain, cells, population[:, span], (values - offsets).T
+            lanes = (common * present).T, weights[rows], barred[rows].T
+            return _Tile(*(np.ascontiguousarray(part, np.float32) for part in (*parts, *lanes)))
 
         def fill(task: tuple[Array, tuple[slice, slice, Any, Array]]) -> None:
             rows, (part, span, matrix, fresh) = task
@@ -120,63 +125,86 @@ class LocalGNB(_Local, HierarchicalGNB):
         map_threads(fill, tasks, self.n_jobs)
 
 
-@kernel()
-def _slide(terms: Array, steps: tuple[Array, Array, Array, Array], sums: Array) -> None:
-    """Sum (n_features, LANES) ``terms`` over each neighbourhood, from the sum before it."""
+@kernel(inline="always")
+def _next_sum(before: Any, terms: Array, steps: _Steps, place: int) -> Any:
+    """The sum of (n_features, LANES) ``terms`` over a neighbourhood, from that ``before`` it."""
     starts, features, signs, fresh = steps
+    total = splat(0) if fresh[place] else before
+    change = splat(0)
+    for at in range(np.uint32(starts[place]), np.uint32(starts[place + 1])):
+        change = change + splat(signs[at]) * load(terms, features[at] * LANES)
+    return total + change
+
+
+@kernel()
+def _slide(terms: Array, steps: _Steps, sums: Array) -> None:
+    """Sum ``terms`` over each neighbourhood."""
     total = splat(0)
-    for place in range(len(fresh)):
-        change = splat(0)
-        for at in range(np.uint32(starts[place]), np.uint32(starts[place + 1])):
-            change = change + splat(signs[at]) * load(terms, features[at] * LANES)
-        total = change if fresh[place] else total + change
+    for place in range(len(steps[3])):
+        total = _next_sum(total, terms, steps, place)
         store(sums, place * LANES, total)
 
 
-@kernel()
-def _likeliest(tile: _Tile, steps: tuple[Array, Array, Array, Array], freedom: float) -> Array:
-    """The class of highest ``student_scores``, blended by the own weight, in each neighbourhood."""
-    n_features, n_places = len(tile.values), len(steps[3])
-    terms = np.empty((3, n_features, LANES), np.float32)
-    sums, best = np.zeros((3, n_places, LANES), np.float32), np.zeros((3, n_places, LANES), "f")
-    counts, found = np.empty((n_places, LANES), np.float32), np.full((n_places, LANES), -1, "f")
-    own_terms, shared_terms, log_terms = terms[0], terms[1], terms[2]
-    _slide(tile.present, steps, counts)
-    weight, zero, one, size = load(tile.own_weight, 0), splat(0), splat(1), n_places * LANES
-    # A sum that no class's score depends on is skipped.
-    needed = (
-        True,
-        (tile.own_weight != 1).any(),
-        (tile.cells[2, 1:] != tile.cells[2, :-1]).any(),
-    )
-    for c in range(len(tile.barred)):
-        for f in range(n_features):
-            mean, precision, log, centre, common = zero, zero, zero, zero, zero
-            for d in range(len(tile.in_domain)):
-                inside = load(tile.in_domain, d * LANES)
-                mean = mean + inside * splat(tile.cells[0, c, d, f])
-                precision = precision + inside * splat(tile.cells[1, c, d, f])
-                log = log + inside * splat(tile.cells[2, c, d, f])
-                centre = centre + inside * splat(tile.centres[c, d, f])
-                common = common + inside * splat(tile.common[d, f])
-            x, present = load(tile.values, f * LANES), load(tile.present, f * LANES)
-            store(own_terms, f * LANES, present * precision * (x - mean) * (x - mean))
-            store(shared_terms, f * LANES, present * common * (x - centre) * (x - centre))
-            store(log_terms, f * LANES, present * log)
-        for kind in range(3):
-            if needed[kind]:
-                _slide(terms[kind], steps, sums[kind])
-        for at in range(0, size, LANES):
-            own = _log_ratio(load(best, at), load(sums, at), freedom)
-            shared = _log_ratio(load(best, size + at), load(sums, size + at), freedom)
-            lead = (splat(freedom) + load(counts, at)) * (weight * own + (one - weight) * shared)
-            lead = lead + weight * (load(best, 2 * size + at) - load(sums, 2 * size + at))
-            lead = where_above(zero, load(found, at), load(counts, at), lead)
-            lead = where_above(load(tile.barred, c * LANES), zero, zero, lead) * load(counts, at)
-            store(found, at, where_above(lead, zero, splat(c), load(found, at)))
-            for to in range(at, 3 * size, size):
-                store(best, to, where_above(lead, zero, load(sums, to), load(best, to)))
+@kernel(inline="always")
+def _by_lane(cells: Array, in_domain: Array, feature: int) -> Any:
+    """Each example's own domain's entry of (n_domains, n_features) ``cells``."""
+    found = splat(0)
+    for domain in range(len(in_domain)):
+        found = found + load(in_domain, domain * LANES) * splat(cells[domain, np.uint64(feature)])
     return found
+
+
+@kernel()
+def _likeliest(tile: _Tile, steps: _Steps, freedom: float) -> Array:
+    """The class of highest ``student_scores``, blended by the own weight, in each neighbourhood."""
+    values, present, in_domain, cells, population, centred, common, own_weight, barred = tile
+    terms, best = vector_tables(3, len(values)), vector_tables(5, len(steps[3]))
+    own_terms, shared_terms, log_terms = terms[0], terms[1], terms[2]
+    best_own, best_shared, best_logs, counts, found = best[0], best[1], best[2], best[3], best[4]
+    best[:], found[:] = 0, -1
+    _slide(present, steps, counts)
+    weight, zero = load(own_weight, 0), splat(0)
+    # A sum that no class's score depends on is skipped.
+    is_blended, is_uneven = (own_weight != 1).any(), (cells[1:, 2] != cells[:-1, 2]).any()
+    for c in range(len(barred)):
+        means, precisions, log_spreads = cells[c, 0], cells[c, 1], cells[c, 2]
+        for f in range(len(values)):
+            at = f * LANES
+            gap = load(values, at) - _by_lane(means, in_domain, f)
+            store(own_terms, at, load(present, at) * _by_lane(precisions, in_domain, f) * gap * gap)
+            if is_blended:
+                gap = load(centred, at) - splat(population[c, f])
+                store(shared_terms, at, load(common, at) * gap * gap)
+            if is_uneven:
+                store(log_terms, at, load(present, at) * _by_lane(log_spreads, in_domain, f))
+        own = shared = logs = zero
+        allowed = splat(1) - load(barred, c * LANES)
+        for place in range(len(steps[3])):
+            at = place * LANES
+            own = _next_sum(own, own_terms, steps, place)
+            lead, count = weight * _log_ratio(load(best_own, at), own, freedom), load(counts, at)
+            if is_blended:
+                shared = _next_sum(shared, shared_terms, steps, place)
+                ratio = _log_ratio(load(best_shared, at), shared, freedom)
+                lead = lead + (splat(1) - weight) * ratio
+            lead = (splat(freedom) + count) * lead
+            if is_uneven:
+                logs = _next_sum(logs, log_terms, steps, place)
+                lead = lead + weight * (load(best_logs, at) - logs)
+            # The first class that is allowed leads by default.
+            lead = where_above(zero, load(found, at), count, lead) * count * allowed
+            _store_where(lead, found, at, splat(c))
+            _store_where(lead, best_own, at, own)
+            if is_blended:
+                _store_where(lead, best_shared, at, shared)
+            if is_uneven:
+                _store_where(lead, best_logs, at, logs)
+    return best[4:].reshape(-1, LANES)
+
+
+@kernel(inline="always")
+def _store_where(lead: Any, array: Array, at: int, value: Any) -> None:
+    store(array, at, where_above(lead, splat(0), value, load(array, at)))
 
 
 @kernel(inline="always")
@@ -202,8 +230,6 @@ class _Discriminant(NamedTuple):
 
 class LocalLDA(_Local, HierarchicalLDA):
     """``HierarchicalLDA`` with a covariance for each neighbourhood, and its tuning at the prior."""
-
-    _has_parts = False
 
     def _learn_decoder(self, batches: Any, *_: Any) -> Any:
         batch = Batch.join(list(batches)).in_units(self.domain_units_)

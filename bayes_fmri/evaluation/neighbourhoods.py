@@ -68,7 +68,11 @@ class Neighbourhoods:
 
     @classmethod
     def _from_atlas(cls, atlas: Any, graph: Graph | None, n_features: int) -> Self:
-        if graph is not None and np.ndim(atlas) != 1:
+        if graph is not None and isinstance(atlas, np.ndarray) and atlas.ndim > 1:
+            if graph.voxels is None or np.shape(np.atleast_3d(atlas)) != graph.volume_shape:
+                raise ValueError(f"atlas has shape {np.shape(atlas)}, which is not the mask's.")
+            atlas = np.atleast_3d(atlas)[*graph.voxels.T]
+        elif graph is not None and np.ndim(atlas) != 1:
             atlas = Parcels.from_atlas(atlas, graph.to_image(np.ones(n_features))).labels
         labels = pd.Series(np.asarray(atlas))
         inside = (labels.notna() & (labels != 0)).to_numpy()

@@ -1,13 +1,32 @@
-"""Running folds in turn or on joblib's workers, under one progress bar."""
+"""Running folds on threads, in turn or on joblib's workers, under one progress bar."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
+from sklearn import config_context, get_config
 
+from bayes_fmri._runtime.blas import one_blas_thread
+from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri._runtime.progress import track
 
 Result = TypeVar("Result")
+
+# Bytes of features. A fit to fewer is mostly Python, and threads would only wait for each other.
+_WORTH_A_THREAD = 2**21
+# Each thread works on copies of the features.
+_MOST_AT_ONCE = 2**29
+
+
+def side_by_side(n_fits: int, n_bytes: int, n_jobs: int | None = None) -> int:
+    """How many fits to ``n_bytes`` of features should run at once on threads.
+
+    If they cannot fill half of the cores, each is better off with all of them in its turn.
+    """
+    cores = thread_count(n_jobs)
+    is_worth = n_bytes > _WORTH_A_THREAD and min(n_fits, _MOST_AT_ONCE // n_bytes) >= cores / 2
+    return min(cores, _MOST_AT_ONCE // n_bytes) if is_worth else 1
 
 
 def run_all(
@@ -16,7 +35,19 @@ def run_all(
     description: str,
     n_jobs: int | None,
     progress: bool,
+    n_bytes: int = 0,
 ) -> list[Result]:
-    """Apply ``function`` to each item, in order."""
+    """Apply ``function`` to each item, in order. Only with ``n_bytes`` may threads be used."""
+    function = partial(_configured, get_config(), function)
+    threads = side_by_side(len(items), n_bytes)
+    if threads > 1 and n_jobs is None and effective_n_jobs(None) == 1:
+        with one_blas_thread():
+            return map_threads(function, items, threads, description if progress else None)
     results = Parallel(n_jobs, return_as="generator")(delayed(function)(item) for item in items)
     return list(track(results, description, len(items), progress))
+
+
+def _configured(config: dict[str, Any], function: Callable[[Any], Result], item: Any) -> Result:
+    """scikit-learn keeps its settings for each thread apart."""
+    with config_context(**config):
+        return function(item)

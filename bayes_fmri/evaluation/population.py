@@ -6,7 +6,7 @@ twice, while their spread shows it once. The variance of such a mean is taken to
 is its limit for a linear score under the null hypothesis. The same holds for a person's runs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ import xarray as xr
 from scipy import special
 
 from bayes_fmri._runtime.arrays import Array, Seed
+from bayes_fmri.data.graph import Graph
 from bayes_fmri.data.labels import combine, is_nested
 from bayes_fmri.evaluation.balanced import HeldOut
 from bayes_fmri.evaluation.cross_validation import CrossValidation
@@ -37,7 +38,8 @@ def group_accuracy(
 ) -> Any:
     """Infer the population's balanced accuracy, and the share of people who can be decoded.
 
-    With one person, the units are the folds, and the population is that person's runs.
+    With one person, the units are the folds, and the population is that person's runs. Families
+    or stimuli that carry the class are sampled too, and the less certain answer is given.
 
     Parameters
     ----------
@@ -67,42 +69,80 @@ def group_accuracy(
     (1.0, True)
     """
     held_out, predicted, separately = _predictions(result)
-    people = combine(result.study_design.subjects[held_out.rows])
-    units = people if people.any() else combine(held_out.folds)
-    if not units.any():
+    design, chance = result.study_design, held_out.chance
+    people = combine(design.subjects[held_out.rows])
+    ways = {"people": people} if people.any() else {"folds": combine(held_out.folds)}
+    if not people.any() and not ways["folds"].any():
         raise ValueError("One fold of one person shows no spread to infer from.")
-    inflation = 1.0 if separately and people.any() else _SHARED
-    accuracies, chance = held_out.accuracy(predicted, units), held_out.chance
-    maps = _mean_posterior(accuracies, len(units) / len(accuracies), chance, inflation)
-    maps |= _prevalence(held_out, predicted, people, ~np.isnan(accuracies))
+    for one in design.units:
+        if not is_nested(one.codes, design.subjects):
+            ways[one.name] = combine(one.codes[held_out.rows])
+    samples = [
+        _Sample.of(held_out, predicted, name, units, separately) for name, units in ways.items()
+    ]
+    maps = _mean_posterior(samples, chance)
+    maps |= _prevalence(held_out, predicted, people, ~np.isnan(samples[0].gains))
     if isinstance(result, CrossValidation):
         return pd.Series({name: values[0] for name, values in maps.items()} | {"chance": chance})
 
-    where, unit = result.neighbourhoods, "people" if people.any() else "folds"
+    where = result.neighbourhoods
     if control == "tfce" and where.regions is not None:
         raise ValueError("control='tfce' needs spheres; for the regions of an atlas use 'fwe'.")
     if control is not None:
-        accuracies -= chance
-        accuracies[np.abs(accuracies) < 1e-12] = 0
-        test = permutation_maps(
-            accuracies,
-            control=control,
-            graph=where.graph,
-            alternative="greater",
-            term=f"accuracy over {unit}",
-            n_permutations=n_permutations,
-            random_state=random_state,
-            n_jobs=n_jobs,
-        )
-        score = _unskewed(test.t, accuracies) / inflation
-        if control == "tfce" and where.graph is not None:
-            score = Neighbours.from_adjacency(where.graph.adjacency).tfce(score)
-        p = np.where(np.isnan(test.t), np.nan, corrected_p(score, test.maxima))
+        options = {"n_permutations": n_permutations, "random_state": random_state, "n_jobs": n_jobs}
+        p = np.max([sample.p_corrected(control, where.graph, options) for sample in samples], 0)
         maps |= {"p_corrected": p, "discovery": p <= _ALPHA}
     return xr.Dataset(
         {name: xr.DataArray(values, [where.names]) for name, values in maps.items()},
-        attrs={"chance": chance, "units": unit, "control": str(control)},
+        attrs={"chance": chance, "units": " and ".join(ways), "control": str(control)},
     )
+
+
+class _Sample(NamedTuple):
+    """Units that were drawn from a population: people, and perhaps their families or stimuli."""
+
+    name: str
+    gains: Array  # (n_units, n_maps) accuracies less chance
+    n_rows: float  # in the average unit
+    inflation: float
+
+    @classmethod
+    def of(
+        cls, held_out: HeldOut, predicted: Array, name: str, units: Array, separately: bool
+    ) -> "_Sample":
+        gains = held_out.accuracy(predicted, units)
+        gains -= held_out.chance
+        # Units that share a stratum must count by their rows, or a constant guess would not cancel.
+        if not is_nested(held_out.strata, units):
+            sizes = np.bincount(units, held_out.weights[held_out.strata] > 0)
+            gains *= (sizes / sizes[sizes > 0].mean())[:, None]
+        gains[np.abs(gains) < 1e-12] = 0
+        inflation = 1.0 if separately and name == "people" else _SHARED
+        return cls(name, gains, len(units) / len(gains), inflation)
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def posterior(self, chance: float) -> Array:
+        """Student's, of the mean gain: its centre, scale, freedom and 95% reach; (4, n_maps)."""
+        present = ~np.isnan(self.gains)
+        n = present.sum(axis=0)
+        mean = np.sum(self.gains, axis=0, where=present) / n
+        rate = (n * self.n_rows * (chance + mean).clip(0, 1) + 1) / (n * self.n_rows + 2)
+        # One imagined unit of binomial noise keeps people who happen to agree short of certainty.
+        squares = np.sum((self.gains - mean) ** 2, axis=0, where=present)
+        freedom = np.where(n > 1, n - 1, np.nan)
+        sd = self.inflation * np.sqrt((squares + rate * (1 - rate) / self.n_rows) / freedom / n)
+        quantiles = special.stdtrit(np.arange(len(self.gains)), (1 + _MASS) / 2)
+        return np.array([mean, sd, freedom, sd * quantiles[(n - 1).clip(0)]])
+
+    def p_corrected(self, control: str, graph: Graph | None, options: dict[str, Any]) -> Array:
+        term = f"accuracy over {self.name}"
+        test = permutation_maps(
+            self.gains, control=control, graph=graph, alternative="greater", term=term, **options
+        )
+        score = _unskewed(test.t, self.gains) / self.inflation
+        if control == "tfce" and graph is not None:
+            score = Neighbours.from_adjacency(graph.adjacency).tfce(score)
+        return np.where(np.isnan(test.t), np.nan, corrected_p(score, test.maxima))
 
 
 def _unskewed(t: Array, accuracies: Array) -> Array:
@@ -129,26 +169,17 @@ def _predictions(result: Any) -> tuple[HeldOut, Array, bool]:
     return HeldOut.from_table(table), table["predicted"].cat.codes.to_numpy()[:, None], False
 
 
-@np.errstate(invalid="ignore", divide="ignore")
-def _mean_posterior(
-    accuracies: Array, n_rows: float, chance: float, inflation: float
-) -> dict[str, Array]:
-    """Student's posterior for normal units, each of which errs at least as a binomial does."""
-    present = ~np.isnan(accuracies)
-    n = present.sum(axis=0)
-    mean = np.sum(accuracies, axis=0, where=present) / n
-    rate = (n * n_rows * mean.clip(0, 1) + 1) / (n * n_rows + 2)
-    # One imagined unit of binomial noise keeps people who happen to agree short of certainty.
-    squares = np.sum((accuracies - mean) ** 2, axis=0, where=present) + rate * (1 - rate) / n_rows
-    freedom = np.where(n > 1, n - 1, np.nan)
-    sd = inflation * np.sqrt(squares / freedom / n)
-    reach = sd * special.stdtrit(np.arange(len(accuracies)), (1 + _MASS) / 2)[(n - 1).clip(0)]
+def _mean_posterior(samples: list[_Sample], chance: float) -> dict[str, Array]:
+    """The mean over the first kind of unit, with the widest interval that any kind gives it."""
+    found = np.array([sample.posterior(chance) for sample in samples])
+    _, sd, freedom, reach = np.choose(found[:, 3].argmax(axis=0), found)
+    mean = chance + found[0, 0]
     return {
         "mean": mean,
         "sd": sd,
         "low": (mean - reach).clip(0, 1),
         "high": (mean + reach).clip(0, 1),
-        "probability": special.stdtr(freedom, (mean - chance) / sd),
+        "probability": special.stdtr(freedom, found[0, 0] / sd),
     }
 
 

@@ -21,8 +21,6 @@ Record: TypeAlias = tuple[str, Arrays]
 
 LOSSES = ("log_loss", "calibration_error", "rmse")
 
-_SCORED = ("fold", "row", "stratum", "truth", "predicted", "p_truth", "p_predicted", "score")
-
 
 def record(found: Mapping[str, Arrays], rows: Array, **keys: int) -> list[Record]:
     """Tag each method's predictions for ``rows`` with ``keys``."""
@@ -75,7 +73,7 @@ class Scoring:
         columns |= self._stack(parts, task.target)
         for name in () if task.classes is None else ("truth", "predicted"):
             columns[name] = pd.Categorical.from_codes(columns[name], task.classes)
-        return pd.DataFrame(columns, index=task.index[columns["row"]])
+        return pd.DataFrame(columns, task.index[columns["row"]], copy=False)
 
     def score(self, records: Iterable[Record], target: Target, metric: str) -> float:
         """Score one method's predictions."""
@@ -90,11 +88,14 @@ class Scoring:
         ``gain`` is by how much the model beats that method on ``metric``, with its paired error.
         Also returns the metric, which by default is the model's first score.
         """
-        ways = _sampled(self.design, predictions["row"].to_numpy())
-        parts = predictions.reset_index(drop=True).groupby(["method", *keys], observed=True)
+        whole, methods = _columns(predictions), predictions["method"].array
+        ways, levels = _sampled(self.design, whole["row"]), [whole[key] for key in keys]
+        parts = combine(methods.codes.astype(np.intp), *levels)
         samples: dict[Any, dict[str, list[Array]]] = {}
-        for key, part in parts:
-            columns = _columns(part)
+        for part in range(parts.max() + 1):
+            places = np.flatnonzero(parts == part)
+            key = methods[places[0]], *(int(values[places[0]]) for values in levels)
+            columns = {name: values[places] for name, values in whole.items()}
             found = [
                 score_without_each(columns, combine(units[columns["row"]]), bool(self.groupings))
                 for units in ways
@@ -115,8 +116,13 @@ class Scoring:
             for name, values in scores.items():
                 row |= {name: values[0][0], f"{name}_se": max(map(_jackknife_error, values))}
             rows.append(row)
-        index = pd.MultiIndex.from_tuples(samples, names=["method", *keys])
-        return pd.DataFrame(rows, index if keys else index.get_level_values(0)), metric
+        names = ["method", *keys]
+        index = (
+            pd.MultiIndex.from_tuples(samples, names=names)
+            if keys
+            else pd.Index([method for (method,) in samples], name="method")
+        )
+        return pd.DataFrame(rows, index), metric
 
     def score_by(
         self, predictions: pd.DataFrame, keys: Sequence[str], by: Sequence[str]
@@ -169,12 +175,9 @@ class Scoring:
 
 
 def _columns(predictions: pd.DataFrame) -> Arrays:
-    """Take the scored columns as arrays, classes as their codes."""
-    columns = {name: predictions[name] for name in _SCORED if name in predictions}
-    return {
-        name: (column.cat.codes if column.dtype == "category" else column).to_numpy()
-        for name, column in columns.items()
-    }
+    """Take the columns as arrays, classes as their codes."""
+    columns = {str(name): column.array for name, column in predictions.items()}
+    return {name: np.asarray(getattr(values, "codes", values)) for name, values in columns.items()}
 
 
 def _sampled(design: StudyDesign, tested: Array) -> list[Array]:

@@ -12,7 +12,6 @@ from sklearn.base import clone, is_classifier
 
 from bayes_fmri._runtime.arrays import Array, Seed
 from bayes_fmri._runtime.kernels import blocks, map_threads
-from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.domains import domain_names
 from bayes_fmri.data.features import refuse_infinity
@@ -20,11 +19,11 @@ from bayes_fmri.data.labels import combine
 from bayes_fmri.evaluation.balanced import HeldOut
 from bayes_fmri.evaluation.local_decoders import as_local
 from bayes_fmri.evaluation.neighbourhoods import Neighbourhoods
-from bayes_fmri.evaluation.parallel import run_all
+from bayes_fmri.evaluation.parallel import run_all, side_by_side
 from bayes_fmri.evaluation.scores import Scoring, Within, record
 from bayes_fmri.evaluation.splits import Split, Splitter
-from bayes_fmri.evaluation.task import DecodingTask, read_task
-from bayes_fmri.evaluation.workflows import MODEL, Workflow, make_workflows
+from bayes_fmri.evaluation.task import DecodingTask, read_task, settings
+from bayes_fmri.evaluation.workflows import MODEL, Workflow, make_workflow
 from bayes_fmri.inference.report import Report
 
 _FITTED_AT_ONCE, _BEST_SHOWN = 32, 5
@@ -169,7 +168,7 @@ def searchlight(
         such as a surface, a neighbourhood is what edges reach without leaving the radius.
     radius : float
         In millimetres; for a mask that is an array, in voxels; for a bare adjacency, in edges.
-    atlas : image, path, or a label per feature, optional
+    atlas : image, path, array like the mask, or a label per feature, optional
         Decode in each region instead. 0 is no region.
     separately : bool
         Fit each person on their own rows alone, so that patterns need not agree between people.
@@ -189,6 +188,8 @@ def searchlight(
     """
     if not is_classifier(estimator):
         raise TypeError(f"searchlight needs a classifier, not {type(estimator).__name__}.")
+    if any(value is not None for value in settings(estimator, "spatial").values()):
+        raise ValueError("spatial= spans the whole map, so a searchlight cannot use it. Drop it.")
     X, values = as_matrix(X)
     where = Neighbourhoods.read(X, mask, radius, atlas)
     task = read_task(estimator, X, y, domains, runs, effects)
@@ -209,13 +210,11 @@ def searchlight(
 
     if (local := as_local(estimator)) is not None:
         threads = local.n_jobs if n_jobs is None else n_jobs
-        # Threads go to the people, or else to the features of the one fit.
-        local.set_params(n_jobs=1 if separately else threads)
-        (workflow,) = make_workflows(local, values, task, None)
-        work = [*zip(splits, np.split(predicted, ends[:-1]), strict=True)]
+        workflow = make_workflow(local.set_params(n_jobs=threads), values, task)
         fill = partial(_fill_from_one_fit, workflow, task, where)
-        for some in track(blocks(len(work), 8 if separately else 1), "Folds", show=progress):
-            map_threads(fill, work[some], threads)
+        work = zip(splits, np.split(predicted, ends[:-1]), strict=True)
+        at_once = threads if separately else side_by_side(len(splits), values.nbytes, threads)
+        map_threads(fill, work, at_once, "Folds" if progress else None)
     else:
         parts = blocks(len(where), _FITTED_AT_ONCE if atlas is None else 1)
         loop = partial(_fit_each, estimator, task, splits)
@@ -296,7 +295,7 @@ def _fit_each(
     estimator: Any, task: DecodingTask, splits: list[Split], part: tuple[Array, list[Array]]
 ) -> Array:
     def predict(X: Array) -> Array:
-        (own,) = make_workflows(estimator, X, task, None)
+        own = make_workflow(estimator, X, task)
         found = (own.fit(task, train).predict(task, test)[MODEL] for train, test in splits)
         return np.concatenate([one["predicted"] for one in found])
 

@@ -100,7 +100,7 @@ def read_task(
     if y.dtype == object:  # NumPy's own types sort many times faster, in every fit.
         classes = np.array(classes.tolist())
         y = classes[codes]
-    if has_classes := is_classifier(estimator):
+    if (has_classes := is_classifier(estimator)) and y.dtype.kind not in "Uiub":
         check_classification_targets(y)
     if len(classes) < 2:
         raise ValueError(

@@ -1,41 +1,29 @@
-"""Fitting any estimator on some rows and testing it on others, beside its baselines."""
+"""Fitting any estimator on some rows and testing it on others."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from inspect import isfunction
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.naive_bayes import GaussianNB
-from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
-from bayes_fmri import models
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.estimator import Estimator
-from bayes_fmri.data.labels import require
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.evaluation.metrics import Arrays
 from bayes_fmri.evaluation.splits import Splitter, splits_by_group
 from bayes_fmri.evaluation.task import DecodingTask, settings
 
-Baselines: TypeAlias = str | Iterable[str] | Mapping[str, Any] | None
-
 MODEL = "model"
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
-# These predict their most probable class, so one pass over the test rows gives both.
-_MOST_PROBABLE = (GaussianNB, LinearDiscriminantAnalysis, LogisticRegression)
-_OWN, _POOLED = "individual", "pooled"
 
 
 @dataclass(frozen=True)
@@ -47,35 +35,64 @@ class Workflow:
     finals: dict[str, Any]
     may_adapt: bool = True
 
+    @cached_property
+    def _parts(self) -> list[Any]:
+        parts = (*self.steps, *self.finals.values())
+        return [part.estimator if isinstance(part, PerSubject) else part for part in parts]
+
+    @cached_property
+    def _plain_settings(self) -> list[Any] | None:
+        """The values of all settings, if every part is plain."""
+        if not all(map(_is_plain, self._parts)):
+            return None
+        return [value for part in self._parts for value in part.get_params().values()]
+
+    @property
+    def threaded_bytes(self) -> int:
+        """The size of X if copies may be fitted side by side, and otherwise 0.
+
+        Some of scikit-learn's random estimators share one generator, and others' are unknown.
+        """
+        is_safe = all(
+            isinstance(part, Estimator) or (_is_plain(part) and not hasattr(part, "random_state"))
+            for part in self._parts
+        )
+        is_dense = isinstance(self.X, np.ndarray) or _is_matrix(self.X)
+        return np.asarray(self.X).nbytes if is_safe and is_dense else 0
+
     def task_for(self, task: DecodingTask) -> DecodingTask:
-        """``task``, without adapting where that would take away what is to be tested."""
-        return task if self.may_adapt else replace(task, adapts=False)
+        """``task`` as the parts get it. scikit-learn sorts numbers far faster than names."""
+        task, values = task if self.may_adapt else replace(task, adapts=False), self._plain_settings
+        if task.classes is None or values is None or set(values) & set(task.classes.tolist()):
+            return task
+        return replace(task, y=task.target.values, classes=np.arange(len(task.classes)))
 
     def fit(self, task: DecodingTask, rows: Array) -> "FittedWorkflow":
         """Fit copies of the steps and the estimators on ``rows``."""
-        X = _take(self.X, rows)
+        X, task = _take(self.X, rows), self.task_for(task)
         steps = [_OwnStep(s, {}) if isinstance(X, Mapping) else clone(s) for s in self.steps]
         for step in steps:
             X = step.fit_transform(_for(step, X, task, rows), _targets(X, task, rows))
         finals = {name: _fit(final, X, task, rows) for name, final in self.finals.items()}
-        return FittedWorkflow(self.X, steps, finals, rows)
+        return FittedWorkflow(self, steps, finals, rows)
 
 
 @dataclass(frozen=True)
 class FittedWorkflow:
     """A ``Workflow`` after fitting."""
 
-    X: Any
+    workflow: Workflow
     steps: list[Any]
     finals: dict[str, Any]
     rows: Array
 
     def updated(self, task: DecodingTask, rows: Array) -> Self:
         """Add a new subject's ``rows`` to copies of the estimators, keeping the steps."""
+        task = self.workflow.task_for(task)
         X, every = self._features(task, rows), np.union1d(self.rows, rows)
         finals = {}
         for name, final in self.finals.items():
-            if isinstance(final, _PerSubject):
+            if isinstance(final, PerSubject):
                 finals[name] = _fit(final, X, task, rows)
             elif hasattr(final, "partial_fit"):
                 finals[name] = deepcopy(final).partial_fit(*_training(final, X, task, rows))
@@ -85,18 +102,18 @@ class FittedWorkflow:
 
     def predict(self, task: DecodingTask, rows: Array) -> dict[str, Arrays]:
         """Test each estimator on ``rows``."""
-        X = self._features(task, rows)
+        X, task = self._features(task, rows), self.workflow.task_for(task)
         return {name: _predict(final, X, task, rows) for name, final in self.finals.items()}
 
     def _features(self, task: DecodingTask, rows: Array) -> Any:
-        X = _take(self.X, rows)
+        X = _take(self.workflow.X, rows)
         for step in self.steps:
             X = step.transform(_for(step, X, task, rows))
         return X
 
 
 @dataclass(frozen=True)
-class _PerSubject:
+class PerSubject:
     """One estimator per subject, fitted when that subject is tested, on that subject's rows."""
 
     estimator: Any
@@ -122,56 +139,26 @@ class _OwnStep:
         return {key: self.fitted[key].transform(X[key]) for key in X}
 
 
-def make_workflows(
-    estimator: Any, X: Any, task: DecodingTask, baselines: Baselines
-) -> list[Workflow]:
-    """Prepare the estimator, then its baselines: named ones share its transformers."""
-    if isinstance(baselines, str):
-        baselines = [baselines]
-    if not isinstance(baselines, Mapping):
-        baselines = {name: name for name in baselines or ()}
-    if MODEL in baselines:
-        raise ValueError(f"{MODEL!r} names the estimator under test; rename that baseline.")
-    workflows = [_workflow(MODEL, estimator, X, task)]
-    for name, baseline in baselines.items():
-        if isinstance(baseline, str):
-            workflows[0].finals[name] = _named_baseline(baseline, X, task)
-        else:
-            workflows.append(_workflow(name, baseline, X, task))
-    return workflows
-
-
-def confounds_workflow(names: list[str], task: DecodingTask) -> Workflow:
-    """Make a linear model that sees only the named labels, such as site and head motion."""
-    table = pd.DataFrame({name: require(task.design.labels, name) for name in names})
-    table = table.astype({name: "category" for name in names if name in task.design.site_columns})
-    linear = RidgeCV() if task.classes is None else LogisticRegression()
-    steps = [SimpleImputer(keep_empty_features=True), StandardScaler()]
-    return Workflow(pd.get_dummies(table).to_numpy(float), steps, {"confounds": linear}, False)
-
-
-def _workflow(name: str, estimator: Any, X: Any, task: DecodingTask) -> Workflow:
-    *steps, final = _flatten(_with_effects(estimator, task))
+def make_workflow(estimator: Any, X: Any, task: DecodingTask, name: str = MODEL) -> Workflow:
+    """Take a Pipeline apart, and put ``X`` in the form that its parts read quickest."""
+    *steps, final = _flatten(with_effects(estimator, task))
     if isinstance(X, Mapping):
         joint = isinstance(final, Estimator) and get_tags(final).input_tags.dict
-        return Workflow(X, steps, {name: final if joint else _PerSubject(final, True)})
+        return Workflow(X, steps, {name: final if joint else PerSubject(final, True)})
     rows = np.arange(len(task.y))
     # What treats each row on its own cannot leak, so it runs once and not in every fold.
     while steps and getattr(steps[0], "row_wise", False):
         step = steps.pop(0)
         X = step.fit_transform(_for(step, X, task, rows))
     if _is_matrix(X):
-        values, parts = np.ascontiguousarray(X), [*steps, final]
-        unlabelled = _is_plain(parts[0]) and all(
-            _is_plain(p) or isinstance(p, Estimator) for p in parts
-        )
-        X = values if unlabelled else pd.DataFrame(values, X.index, X.columns, copy=False)
+        values, needs_names = np.ascontiguousarray(X), any(map(_reads_names, (*steps, final)))
+        X = pd.DataFrame(values, X.index, X.columns, copy=False) if needs_names else values
     elif isinstance(X, list) and np.ndim(X[0]) == 1:
         X = np.asarray(X)
     return Workflow(X.tocsr() if sparse.issparse(X) else X, steps, {name: final})
 
 
-def _with_effects(estimator: Any, task: DecodingTask) -> Any:
+def with_effects(estimator: Any, task: DecodingTask) -> Any:
     """Copy the estimator, telling the models in it which labels are domains unless they know."""
     formula = " + ".join("/".join(columns) for columns in task.design.effects.types)
     unset = [key for key, value in settings(estimator, "effects").items() if value is None]
@@ -184,23 +171,8 @@ def _flatten(estimator: Any) -> list[Any]:
     return [part for _, step in estimator.steps for part in _flatten(step)]
 
 
-def _named_baseline(name: str, X: Any, task: DecodingTask) -> Any:
-    if name not in (_OWN, _POOLED):
-        raise ValueError(
-            f"Unknown baseline {name!r}: use {_OWN!r}, {_POOLED!r} or a dict of named estimators."
-        )
-    if name == _POOLED and isinstance(X, Mapping):
-        raise ValueError("Subjects with their own voxels cannot be pooled; drop that baseline.")
-    if task.classes is None:
-        ridge = RidgeCV(alphas=np.logspace(-1, 6, 8))
-        estimator = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), ridge)
-    else:
-        estimator = models.HierarchicalGNB(method=name)
-    return _PerSubject(estimator, False) if name == _OWN else _with_effects(estimator, task)
-
-
 def _fit(final: Any, X: Any, task: DecodingTask, rows: Array) -> Any:
-    if isinstance(final, _PerSubject):
+    if isinstance(final, PerSubject):
         return replace(final, X=X, rows=rows)
     options = {}
     if splits_by_group(getattr(final, "cv", None)):
@@ -211,18 +183,12 @@ def _fit(final: Any, X: Any, task: DecodingTask, rows: Array) -> Any:
 
 
 def _training(final: Any, X: Any, task: DecodingTask, rows: Array) -> tuple[Any, Any]:
-    y = task.target.values[rows] if _takes_codes(final) else _targets(X, task, rows)
-    return _for_final(final, X, task, rows), y
-
-
-def _takes_codes(final: Any) -> bool:
-    """Whether it may get the classes' numbers, which scikit-learn sorts far faster than names."""
-    return type(final) in _MOST_PROBABLE and _is_plain(final)
+    return _for_final(final, X, task, rows), _targets(X, task, rows)
 
 
 def _predict(final: Any, X: Any, task: DecodingTask, rows: Array) -> Arrays:
     """Return ``predicted`` and, where the estimator gives them, probabilities and a score."""
-    if isinstance(final, _PerSubject):
+    if isinstance(final, PerSubject):
         return _predict_per_subject(final, X, task, rows)
     X = _for_final(final, X, task, rows)
     if task.adapts and hasattr(final, "adapt"):
@@ -250,9 +216,10 @@ def _predict(final: Any, X: Any, task: DecodingTask, rows: Array) -> Arrays:
     with np.errstate(divide="ignore"):
         has_logs = hasattr(final, "predict_log_proba")
         found = call("predict_log_proba") if has_logs else np.log(call("predict_proba"))
-    seen = final.classes_ if _takes_codes(final) else np.searchsorted(classes, final.classes_)
-    logs[:, seen] = found
-    if isinstance(final, Estimator) or type(final) in _MOST_PROBABLE:
+    logs[:, np.searchsorted(classes, final.classes_)] = found
+    # Naive Bayes takes as long to predict as to fit, so it is spared a second pass.
+    is_generative = hasattr(final, "predict_joint_log_proba") and _is_plain(final)
+    if isinstance(final, Estimator) or is_generative:
         predicted = logs.argmax(axis=1)
     else:  # Other classifiers may apply a threshold of their own.
         predicted = np.searchsorted(classes, call("predict"))
@@ -264,7 +231,7 @@ def _predict(final: Any, X: Any, task: DecodingTask, rows: Array) -> Arrays:
     } | ({"score": logs[:, 1] - logs[:, 0]} if binary else {})
 
 
-def _predict_per_subject(own: _PerSubject, X: Any, task: DecodingTask, rows: Array) -> Arrays:
+def _predict_per_subject(own: PerSubject, X: Any, task: DecodingTask, rows: Array) -> Arrays:
     assert own.rows is not None
     if not own.sees_labels:  # One subject, one domain.
         task = replace(task, index=pd.RangeIndex(len(task.y)))
@@ -275,6 +242,8 @@ def _predict_per_subject(own: _PerSubject, X: Any, task: DecodingTask, rows: Arr
         if len(np.unique(task.target.values[own.rows[train]])) > 1:
             fitted = _fit(own.estimator, _one_subject(own.X, train), task, own.rows[train])
         else:  # With nothing of the subject's to learn from, guess.
+            from sklearn.dummy import DummyClassifier, DummyRegressor
+
             guess = DummyRegressor() if task.classes is None else DummyClassifier()
             y = task.y[own.rows] if task.classes is None else task.classes
             fitted = guess.fit(np.zeros((len(y), 1)), y)
@@ -306,8 +275,8 @@ def _take(X: Any, rows: Array) -> Any:
         }
     if _is_matrix(X):  # iloc would leave the values in column order.
         return pd.DataFrame(X.to_numpy()[rows], X.index[rows], X.columns, copy=False)
-    if isinstance(X, pd.DataFrame):
-        return X.iloc[rows]
+    if isinstance(X, pd.DataFrame | np.ndarray):
+        return X.take(rows, axis=0)
     return [X[row] for row in rows] if isinstance(X, list | tuple) else X[rows]
 
 
@@ -331,7 +300,7 @@ def _for_final(final: Any, X: Any, task: DecodingTask, rows: Array) -> Any:
     """As ``_for``, but spare scikit-learn's plain estimators their slow check of each column."""
     if task.adapts and not hasattr(final, "adapt") and (groups := task.centred_within):
         X = _centred(X, groups[1][rows])
-    return X.to_numpy() if _is_plain(final) and _is_matrix(X) else _for(final, X, task, rows)
+    return X.to_numpy() if _is_matrix(X) and _is_plain(final) else _for(final, X, task, rows)
 
 
 def _centred(X: Any, groups: Array) -> Any:
@@ -353,6 +322,13 @@ def _is_plain(estimator: Any) -> bool:
         value is None or np.isscalar(value) or (isfunction(value) and built_in(value))
         for value in estimator.get_params(deep=False).values()
     )
+
+
+def _reads_names(part: Any) -> bool:
+    """Checking a brain's column names takes as long as a fit, and ours need them only in space."""
+    if isinstance(part, Estimator):
+        return getattr(part, "spatial", None) is not None
+    return not _is_plain(part)
 
 
 def _is_matrix(X: Any) -> bool:

@@ -5,15 +5,25 @@ import pandas as pd
 import pytest
 from joblib import parallel_config
 from sklearn import metrics
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import Ridge, RidgeClassifier
-from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, cross_val_predict
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    GroupKFold,
+    LeaveOneGroupOut,
+    cross_val_predict,
+)
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
 
 from bayes_fmri import cross_validate
-from bayes_fmri.evaluation import FisherMedianSelector, TrialNormalizer
+from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri.evaluation import FisherMedianSelector, TrialNormalizer, parallel
+from bayes_fmri.models import HierarchicalGNB
 from models.null_designs import NeighboursClassifier
 from tests.evaluation.doubles import Nearest, Spy
 
@@ -267,6 +277,45 @@ def test_a_real_effect_gets_the_smallest_p_value_on_any_number_of_workers(study)
         )
     assert serial.p_value == 0.1
     np.testing.assert_array_equal(serial.null_scores, pooled.null_scores)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "threads"),
+    [
+        (make_pipeline(StandardScaler(), GaussianNB()), 2),
+        (HierarchicalGNB(), 2),
+        (LinearSVC(dual=True, max_iter=10_000, C=0.01, random_state=0), None),  # One generator.
+        (Nearest(), None),
+    ],
+)
+def test_folds_run_on_threads_only_where_that_changes_nothing(
+    study, monkeypatch, estimator, threads
+):
+    used = []
+
+    def spy(function, items, n_threads, label):
+        used.append(n_threads)
+        return map_threads(function, items, n_threads, label)
+
+    monkeypatch.setattr(parallel, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(parallel, "thread_count", lambda n_jobs: 2)
+    monkeypatch.setattr(parallel, "map_threads", spy)
+    X, options = study.X.to_numpy(), {"domains": study.domains, "n_permutations": 2}
+    one, other = (cross_validate(estimator, X, study.y, n_jobs=n, **options) for n in (1, None))
+    assert used == ([threads] * 2 if threads else [])
+    pd.testing.assert_frame_equal(one.predictions, other.predictions, check_exact=True)
+    np.testing.assert_array_equal(one.null_scores, other.null_scores)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        DummyClassifier(strategy="constant", constant="house"),
+        FixedThresholdClassifier(GaussianNB(), threshold=0.0, pos_label="house"),
+    ],
+)
+def test_settings_may_name_a_class_and_overrule_the_probabilities(study, estimator):
+    assert set(cross_validate(estimator, study.X, study.y).predictions["predicted"]) == {"house"}
 
 
 def test_a_class_or_a_whole_study_is_refused_with_the_fix(study):

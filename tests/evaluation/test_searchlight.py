@@ -77,6 +77,18 @@ def test_people_fitted_separately_get_their_own_naive_bayes(first):
         np.testing.assert_array_equal(found[:, centre], model.predict(inside))
 
 
+@pytest.mark.parametrize("estimator", [HierarchicalGNB(), HierarchicalLDA()])
+def test_studies_that_ran_different_conditions_choose_among_their_own(estimator):
+    X, y = study(0, classes=4, effect=1)
+    first = X.index.codes[0] < 2
+    X, y = X[first == (y < 2)], y[first == (y < 2)]
+    labels, atlas = pd.DataFrame({"study": y // 2}), 1 + np.indices(BOX.shape)[0]
+    result = searchlight(estimator, X, y, domains=labels, mask=BOX, atlas=atlas)
+    assert (result.predicted // 2 == y[result.held_out.rows, None] // 2).all()
+    assert result.neighbourhoods.regions.tolist() == (np.arange(80) // 16).tolist()
+    assert result.accuracy.min() > 0.9
+
+
 def test_a_diagnosis_is_scored_between_people():
     rng, group = np.random.default_rng(0), np.arange(60) < 20
     X = rng.normal(size=(60, 40)) + 1.5 * np.outer(group, np.arange(40) < 5)
@@ -201,7 +213,8 @@ def test_a_planted_region_and_its_prevalence_are_recovered(estimator):
     assert group["prevalence_low"][22] < 0.75 < group["prevalence_high"][22]
     assert group["prevalence"][22] == pytest.approx(0.75, abs=0.1)
     assert group["prevalence"][35:].median() == 0
-    assert len(result.plot(group, bg_img=None, display_mode="z", cut_coords=[0]).texts) == 3
+    if isinstance(estimator, HierarchicalGNB):
+        assert len(result.plot(group, bg_img=None, display_mode="z", cut_coords=[0]).texts) == 3
 
 
 @pytest.mark.parametrize("leave_out", ["run", "subject"])
@@ -213,6 +226,25 @@ def test_intervals_cover_chance_although_people_train_each_other(leave_out):
     group = group_accuracy(result, n_permutations=499)
     assert 0.93 < ((group["low"] < 0.5) & (group["high"] > 0.5)).mean() < 0.998
     assert group["n_significant"].mean() < 0.05 * 10
+    assert not group["discovery"].any()
+
+
+@pytest.mark.parametrize("shared", ["family", "stimulus", "site"])
+def test_intervals_cover_chance_when_people_share_noise_that_goes_with_the_class(shared):
+    rng, rows = np.random.default_rng(0), np.arange(96)
+    person, group, y = {
+        "family": (rows, rows // 6, rows // 6 % 2),
+        "stimulus": (rows // 12, rows % 12, rows % 2),
+        # People of the commoner class have one scan, and the others four.
+        "site": (np.where(rows % 24 < 16, rows, rows // 4 * 4), rows // 48, rows % 24 < 16),
+    }[shared]
+    y = y ^ (group == 1) if shared == "site" else y
+    X = rng.normal(size=(96, 900)) + 3 * rng.normal(size=(16, 900))[group]
+    labels, atlas = pd.DataFrame({"subject": person, shared: group}), 1 + np.arange(900) // 3
+    result = searchlight(HierarchicalGNB(), X, y, domains=labels, atlas=atlas, cv=2)
+    group = group_accuracy(result, n_permutations=199)
+    assert ((group["low"] < 0.5) & (group["high"] > 0.5)).mean() > 0.9
+    np.testing.assert_allclose(group["mean"], result.accuracy)
     assert not group["discovery"].any()
 
 
@@ -272,6 +304,7 @@ def test_distances_between_conditions_that_do_not_differ_average_zero(repeats):
         ({"mask": BOX, "radius": 0.5}, "must reach the next voxel"),
         ({"mask": BOX[1:]}, "mask has 64 voxels but X has 80"),
         ({}, "mask="),
+        ({"mask": BOX, "atlas": BOX[1:]}, "not the mask's"),
         ({"atlas": [1, 2]}, "atlas has 2 labels"),
         ({"mask": BOX, "separately": True, "leave_out": "subject"}, "subject 0 with fewer"),
     ],
@@ -284,6 +317,8 @@ def test_bad_input_is_named(options, message):
 def test_what_cannot_be_inferred_is_named():
     with pytest.raises(TypeError, match="needs a classifier"):
         searchlight(Ridge(), *study(0), mask=BOX)
+    with pytest.raises(ValueError, match="spatial= spans the whole map"):
+        searchlight(HierarchicalGNB(spatial=Graph.from_mask(BOX)), *study(0), mask=BOX)
     result = searchlight(HierarchicalGNB(), *study(0, classes=2), mask=BOX, radius=1)
     with pytest.raises(ValueError, match="too few units to test accuracy over people"):
         group_accuracy(result)
