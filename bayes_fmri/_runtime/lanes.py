@@ -1,4 +1,4 @@
-"""Short vectors and bit counting, for use inside kernels.
+"""Short vectors and bit positions, for use inside kernels.
 
 numba vectorises only long loops, and only through memory. These values stay in registers. They
 are generic LLVM vectors, which compile for any processor.
@@ -183,26 +183,6 @@ def where_above(_typing: Any, first: Any, second: Any, above: Any, otherwise: An
     return _operation(above(first, second, above, otherwise), emit)
 
 
-@_intrinsic(
-    lambda *both: np.hstack(both).view(np.uint32).reshape(-1, FEW_LANES).min(0).view(np.float32)
-)
-def least_positive(_typing: Any, least: Any, vector: Any) -> Any:
-    """Fold a wide ``vector`` into the narrow minimum ``least``.
-
-    Negative values and NaN are passed over, since their bits are larger unsigned numbers.
-    """
-    narrow, wide = ir.VectorType(_INTEGER, FEW_LANES), ir.VectorType(_INTEGER, LANES)
-
-    def emit(builder: Any, least: Any, value: Any) -> Any:
-        smallest, bits = builder.bitcast(least, narrow), builder.bitcast(value, wide)
-        for lane in range(0, LANES, FEW_LANES):
-            part = builder.shuffle_vector(bits, bits, narrow(list(range(lane, lane + FEW_LANES))))
-            smallest = builder.select(builder.icmp_unsigned("<", part, smallest), part, smallest)
-        return builder.bitcast(smallest, least.type)
-
-    return _operation(least(least, vector), emit)
-
-
 @_intrinsic(lambda a, b: sum(1 << int(lane) for lane in np.flatnonzero(a > b)))
 def lanes_above(_typing: Any, first: Any, second: Any) -> Any:
     """An integer whose bit k says that ``first > second`` in lane k. NaN sets nothing."""
@@ -212,12 +192,6 @@ def lanes_above(_typing: Any, first: Any, second: Any) -> Any:
         return builder.zext(builder.bitcast(above, ir.IntType(first.type.count)), ir.IntType(64))
 
     return _operation(types.int64(first, second), emit)
-
-
-@_intrinsic(lambda word: int(word).bit_count())
-def count_bits(_typing: Any, _word: Any) -> Any:
-    """The number of set bits."""
-    return _operation(types.int64(types.uint64), lambda builder, word: builder.ctpop(word))
 
 
 @_intrinsic(lambda word: (int(word) & -int(word) or 1 << 64).bit_length() - 1)

@@ -4,8 +4,18 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
-from bayes_fmri._runtime.lanes import count_bits, lowest_bit
+from bayes_fmri._runtime.lanes import lowest_bit
 from bayes_fmri.mining.window_pass import BLOCK
+
+
+@kernel()
+def count_bits(word: np.uint64) -> int:
+    """The number of set bits. The compiler knows this form, and makes it one instruction."""
+    ones = np.uint64(0x0101010101010101)
+    word -= word >> np.uint64(1) & ones * np.uint64(0x55)
+    word = (word & ones * np.uint64(0x33)) + (word >> np.uint64(2) & ones * np.uint64(0x33))
+    word = word + (word >> np.uint64(4)) & ones * np.uint64(0x0F)
+    return np.int64(word * ones >> np.uint64(56))  # type: ignore[return-value]
 
 
 @kernel()

@@ -11,8 +11,7 @@ import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import kernel
-from bayes_fmri._runtime.lanes import count_bits
-from bayes_fmri.mining.bitsets import row_support, time_covered
+from bayes_fmri.mining.bitsets import count_bits, row_support, time_covered
 from bayes_fmri.mining.pairs import NO_MEMBER
 
 ALL, CLOSED, MAXIMAL = range(3)
