@@ -35,14 +35,17 @@ print({}(cross_validate(GaussianNB(), X, y)))
 """
 
 
-def best_seconds(function):
-    """Quick jobs are repeated; slow ones run twice, since the first run may compile."""
-    first = seconds(function, 1, warm=False)
-    return seconds(function, min(int(np.ceil(0.5 / first)), 7), warm=False)
+def best_seconds(*functions):
+    """In turns, for about two seconds. Ours, which comes first, may have to compile."""
+    functions[0]()
+    times = [[seconds(function, 1, warm=False) for function in functions]]
+    for _ in range(min(int(2 / sum(times[0])), 8)):
+        times.append([seconds(function, 1, warm=False) for function in functions])
+    return np.min(times, axis=0)
 
 
 def race(job, size, ours, peer_name, peer):
-    ours_seconds, peer_seconds = best_seconds(ours), best_seconds(peer)
+    ours_seconds, peer_seconds = best_seconds(ours, peer)
     return {
         "job": job,
         "size": size,
@@ -77,7 +80,7 @@ def decoding(study):
             model_selection.cross_validate, estimator, given, labels, scoring=scoring, **by_run
         )
         row = race(f"cross_validate, {name}", size, ours, "scikit-learn's", peer)
-        yield row | {"to its n_jobs=2": best_seconds(partial(peer, n_jobs=2)) / row["ours (s)"]}
+        yield row | {"to its n_jobs=2": seconds(partial(peer, n_jobs=2), 1) / row["ours (s)"]}
     yield race(
         "FisherMedianSelector.fit",
         size,
@@ -100,9 +103,9 @@ def repeated_fits():
     yield race(
         "learning_curve, incremental",
         size,
-        lambda: learning_curve(HierarchicalGNB(), study.X, study.y, incremental=True),
+        lambda: learning_curve(HierarchicalGNB(), study.X, study.y, cv=2, incremental=True),
         "ours, refitting",
-        lambda: learning_curve(HierarchicalGNB(), study.X, study.y),
+        lambda: learning_curve(HierarchicalGNB(), study.X, study.y, cv=2),
     )
     by_run = {"groups": study.domains["run"], "cv": model_selection.LeaveOneGroupOut()}
     peer = make_pipeline(SelectKBest(k=100), GaussianNB())
@@ -118,12 +121,12 @@ def repeated_fits():
 
 
 def scans_pipeline():
-    scans, _ = simulate_scans(60, n_regions=60, diagnosis_effect=0.3, random_state=0)
+    scans, _ = simulate_scans(40, n_regions=40, diagnosis_effect=0.3, random_state=0)
     pipeline = make_pipeline(TransientFeatures(features="pairs"), GaussianNB())
     y = scans.metadata["diagnosis"]
     yield race(
         "4 permutations, Scans through TransientFeatures",
-        "60 scans x 60 regions",
+        "40 scans x 40 regions",
         lambda: cross_validate(pipeline, scans, y, n_permutations=4),
         "permutation_test_score",
         lambda: model_selection.permutation_test_score(pipeline, scans, y, n_permutations=4),
@@ -131,7 +134,7 @@ def scans_pipeline():
 
 
 def diagnostics():
-    for n_features in (15, 150):
+    for n_features in (6, 60):
         study = simulate_study(8, voxel_size=8, random_state=0)
         model = HierarchicalGNB().fit(study.X, study.y)
         posterior = model.sample(sampler="exact", features=range(n_features), draws=500, chains=4)

@@ -8,7 +8,6 @@ from joblib import Parallel, delayed, effective_n_jobs
 from sklearn import config_context, get_config
 
 from bayes_fmri._runtime.blas import one_blas_thread
-from bayes_fmri._runtime.kernels import map_threads, thread_count
 from bayes_fmri._runtime.progress import track
 
 Result = TypeVar("Result")
@@ -24,9 +23,12 @@ def side_by_side(n_fits: int, n_bytes: int, n_jobs: int | None = None) -> int:
 
     If they cannot fill half of the cores, each is better off with all of them in its turn.
     """
-    cores = thread_count(n_jobs)
-    is_worth = n_bytes > _WORTH_A_THREAD and min(n_fits, _MOST_AT_ONCE // n_bytes) >= cores / 2
-    return min(cores, _MOST_AT_ONCE // n_bytes) if is_worth else 1
+    if n_bytes <= _WORTH_A_THREAD:
+        return 1
+    from bayes_fmri._runtime.kernels import thread_count  # With numba, which is slow to import.
+
+    cores, room = thread_count(n_jobs), _MOST_AT_ONCE // n_bytes
+    return min(cores, room) if min(n_fits, room) >= cores / 2 else 1
 
 
 def run_all(
@@ -41,6 +43,8 @@ def run_all(
     function = partial(_configured, get_config(), function)
     threads = side_by_side(len(items), n_bytes)
     if threads > 1 and n_jobs is None and effective_n_jobs(None) == 1:
+        from bayes_fmri._runtime.kernels import map_threads
+
         with one_blas_thread():
             return map_threads(function, items, threads, description if progress else None)
     results = Parallel(n_jobs, return_as="generator")(delayed(function)(item) for item in items)

@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from bayes_fmri import cross_validate
-from bayes_fmri._runtime.kernels import map_threads
+from bayes_fmri._runtime import kernels
 from bayes_fmri.evaluation import FisherMedianSelector, TrialNormalizer, parallel
 from bayes_fmri.models import HierarchicalGNB
 from models.null_designs import NeighboursClassifier
@@ -291,15 +291,16 @@ def test_a_real_effect_gets_the_smallest_p_value_on_any_number_of_workers(study)
 def test_folds_run_on_threads_only_where_that_changes_nothing(
     study, monkeypatch, estimator, threads
 ):
-    used = []
+    used, map_threads = [], kernels.map_threads
 
-    def spy(function, items, n_threads, label):
-        used.append(n_threads)
+    def spy(function, items, n_threads=None, label=None):
+        used.extend([n_threads] if label else [])
         return map_threads(function, items, n_threads, label)
 
-    monkeypatch.setattr(parallel, "_WORTH_A_THREAD", 0)
-    monkeypatch.setattr(parallel, "thread_count", lambda n_jobs: 2)
-    monkeypatch.setattr(parallel, "map_threads", spy)
+    monkeypatch.setattr(
+        parallel, "side_by_side", lambda n_fits, n_bytes: 1 + bool(n_bytes and n_fits)
+    )
+    monkeypatch.setattr(kernels, "map_threads", spy)
     X, options = study.X.to_numpy(), {"domains": study.domains, "n_permutations": 2}
     one, other = (cross_validate(estimator, X, study.y, n_jobs=n, **options) for n in (1, None))
     assert used == ([threads] * 2 if threads else [])
