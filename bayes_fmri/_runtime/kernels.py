@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 
 # Lets loops vectorise while NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "arcp", "nsz"}
+HELPER_NAME = "bayes_fmri"
 
 # glibc gives back freed memory beyond twice the largest block that it has freed, up to 32 MB (see
 # mallopt). Without this one, which is never touched, each block of features is paged in afresh.
@@ -71,7 +72,7 @@ def thread_count(n_jobs: int | None) -> int:
 @cache
 def _helpers(process: int, count: int) -> ThreadPoolExecutor:
     """Kept, since a new thread takes longer to reach a core than many a kernel runs."""
-    return ThreadPoolExecutor(count)
+    return ThreadPoolExecutor(count, HELPER_NAME)
 
 
 def map_threads(

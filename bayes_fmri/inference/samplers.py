@@ -18,9 +18,8 @@ import xarray as xr
 
 from bayes_fmri._runtime.arrays import Seed
 from bayes_fmri._runtime.forks import jax_is_running, process
-from bayes_fmri._runtime.kernels import blocks, map_threads, thread_count
+from bayes_fmri._runtime.kernels import HELPER_NAME, map_threads, thread_count
 from bayes_fmri._runtime.memory import require_memory
-from bayes_fmri._runtime.progress import track
 from bayes_fmri.inference.results import Groups, get_group, group_names, to_result
 
 # The samplers hold the draws once in their own buffers and once more while converting them.
@@ -197,11 +196,9 @@ def _run_apart(
                 own = own.with_data(**{name: values[..., [feature]]})
         return _sample_compiled(own, seed + feature, False, dict(options))
 
-    features, results = range(len(model.coords["feature"])), []
     n_workers = max(thread_count(None) // options.get("cores", options["chains"]), 1)
-    rounds = [features[part] for part in blocks(len(features), n_workers)]
-    for some in track(rounds, "Sampling features") if progress else rounds:
-        results += map_threads(run, some, n_workers)
+    features, title = range(len(model.coords["feature"])), "Sampling features" if progress else None
+    results = map_threads(run, features, n_workers, title)
     each = [get_group(result, "posterior") for result in results]
     posterior = xr.concat(each, "feature", data_vars="all")
     # ArviZ expects one flag a draw.
@@ -265,7 +262,8 @@ def _run_pymc(
     # run one after another unless forking is safe or the caller asks for cores.
     can_fork = (
         sys.platform == "linux"
-        and threading.active_count() == 1
+        # Our own helpers hold no lock between calls, and a child starts its own.
+        and sum(not thread.name.startswith(HELPER_NAME) for thread in threading.enumerate()) == 1
         and not multiprocessing.current_process().daemon
         and not jax_is_running()
         and not model.discrete_value_vars  # Each process would compile every step for itself.

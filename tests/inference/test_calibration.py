@@ -64,8 +64,10 @@ def test_the_mixture_with_its_partition_and_priors_learnt():
         X = theta[subject, y] + rng.normal(size=(56, 40))
         model = DomainMixture(random_state=0).fit(X, y, subject)
         options = OPTIONS | {"features": range(8), "random_state": rng}
-        draws.append(model.sample(**options).posterior["theta"].values[0])
-        truths.append(theta[..., :8])
+        drawn = model.sample(**options).posterior
+        draws.append(np.hstack([drawn["theta"].values[0], drawn["mu"].values[0, :, None]]))
+        mu = (g + h)[labels[:1]] * (labels == labels[0]).all()  # A lone cluster is the population.
+        truths.append(np.vstack([theta, mu])[..., :8])
         chances.append(model.coclustering_.values[0, 1:])
         shared.append(labels[1:] == labels[0])
     assert_calibrated(np.concatenate(draws, axis=-1), np.concatenate(truths, axis=-1))
@@ -86,6 +88,6 @@ def test_the_spatial_model_with_its_strengths_learnt():
         )
         model.fit(X + mu + own[subject], subject)
         drawn = model.sample(**OPTIONS | {"features": voxels, "random_state": rng}).posterior
-        draws.append(drawn["theta"].values[0])
-        truths.append((mu + own)[:, voxels])
+        draws.append(np.hstack([drawn["theta"].values[0], drawn["mu"].values[0, :, None]]))
+        truths.append(np.vstack([mu + own, mu])[:, voxels])
     assert_calibrated(np.concatenate(draws, axis=-1), np.concatenate(truths, axis=-1))

@@ -234,9 +234,8 @@ class HierarchicalNormal(HierarchicalModel):
         if "theta" in found and posterior.sizes["domain"] != found.sizes["domain"]:
             found = found.drop_dims("domain").assign(theta=self.theta_)
         if self.spatial is not None and ("theta" not in found or "adaptive" in posterior.attrs):
-            names = [
-                own for name in ("mu", "beta") if name in found for own in (name, f"{name}_sd")
-            ]
+            maps = [name for name in ("theta", "mu", "beta") if name in found]
+            names = [*maps, *(f"{name}_sd" for name in maps)]
             found = found.assign({name: self._population(name) for name in names})
         return found
 

@@ -45,6 +45,7 @@ def sample_population(
         theta = _of_domains(model, posterior)
         return to_result(groups | {"posterior": posterior.drop_dims("domain").assign(theta=theta)})
     draws = _adaptive(model, posterior.sizes["chain"], posterior.sizes["draw"], options)
+    draws["theta"] = _adapted_theta(model, posterior["theta"], options)
     held = f"{posterior.attrs['held_fixed']}; {_HELD}"
     return to_result(groups | {"posterior": posterior.assign(draws)}, adaptive=1, held_fixed=held)
 
@@ -61,6 +62,20 @@ def _adaptive(
         name: axes.label(values, ("chain", "draw", *model.means_fit_.dims[name]))
         for name, values in population_draws(model.spatial_, features, chains * draws, rng).items()
     }
+
+
+def _adapted_theta(
+    model: "HierarchicalNormal", theta: xr.DataArray, options: dict[str, Any]
+) -> xr.DataArray:
+    """Stationary draws, moved and stretched to the adaptive mean and SD."""
+    fit, features = model.spatial_, select_features(feature_names(model), options.get("features"))
+    if not fit.adapts:
+        return theta
+    stationary, adaptive, widening = (
+        values[:, features].reshape(theta.shape[2:])
+        for values in (fit.estimate("theta"), fit.population("theta"), fit.theta_widening)
+    )
+    return (theta - stationary) * widening + adaptive
 
 
 def _of_domains(model: "HierarchicalNormal", posterior: xr.Dataset) -> xr.DataArray:
