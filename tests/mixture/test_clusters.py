@@ -112,10 +112,10 @@ def test_a_subject_unlike_any_other_stands_alone():
 @pytest.mark.parametrize(
     ("settings", "least"),
     [
-        # About 100 independent values cannot rule out faint clusters, and 1,000 can.
+        # About 100 independent values cannot rule out faint clusters, nor can one gradient.
         pytest.param({}, 0.7, id="independent"),
         pytest.param(SMOOTH, 0.6, id="smooth"),
-        pytest.param({"n_features": 1000, "sources": (0.2,)}, 0.85, id="global signal"),
+        pytest.param({"n_features": 1000, "sources": (0.2,)}, 0.8, id="global signal"),
         pytest.param({"n_features": 1000, "loudness": 0.2}, 0.85, id="unequal noise"),
         pytest.param({"n_features": 1000, "n_trials": [1, 20] * 10}, 0.85, id="1 or 20 trials"),
     ],

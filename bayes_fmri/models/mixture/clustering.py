@@ -44,6 +44,7 @@ class _Found(NamedTuple):
     """The best partition, and the evidence that it was found by."""
 
     labels: Array
+    split: Array  # the latest with several clusters, though they may have become gradients since
     sources: list[WeightedProfiles]
     target: PartitionPosterior
 
@@ -77,24 +78,27 @@ def cluster_domains(
         return systems[key]
 
     found = _search(given, parts, prior, rng)
-    divided = [part.less_gains() for part in parts] if found.labels.any() else []
+    varies = found.labels.any() or any(source.is_gradient for source in found.sources)
+    divided = [part.less_gains() for part in parts] if varies else []
 
     def gains_pay(labels: Array, sources: list[WeightedProfiles]) -> bool:
         """Whether gains and these clusters beat the clusters ``found``, by Akaike's criterion."""
         n_effective = {s.name: s.n_effective for s in sources if not s.is_gradient}
-        advantage, fewer = 0.0, (found.labels.max() - labels.max()) / n_domains
+        advantage, fewer = 0.0, (found.split.max() - labels.max()) / n_domains
         for before, after in zip(parts, divided, strict=True):
-            left = within_variance(before, found.labels), within_variance(after, labels)
+            left = within_variance(before, found.split), within_variance(after, labels)
             if min(left) > 0 and after.name in n_effective:
                 saved = np.log(left[0] / left[1]) + fewer
                 advantage += n_effective[after.name] * saved - _GAIN_COST
         return advantage > 0
 
     # Gains that explain nothing, within these clusters or in their place, are not worth a search.
-    trials = (found.labels, 0 * found.labels) if any(np.ptp(p.gains) for p in divided) else ()
+    trials = (found.split, 0 * found.split) if any(np.ptp(p.gains) for p in divided) else ()
     if any(gains_pay(labels, found.sources) for labels in trials):
         other = _search(given, divided, prior, rng)
-        found = other if gains_pay(other.labels, other.sources) else found
+        # Dividing can cut a gradient in two, so it may confirm clusters but not bring the first.
+        is_supported = found.labels.any() or np.array_equal(other.labels, found.split)
+        found = other if is_supported and gains_pay(other.labels, other.sources) else found
     partitions = Partitions.of(found.target, found.labels, settings.n_sweeps, rng)
     return partitions, found.sources, given(partitions.labels[0])
 
@@ -107,7 +111,7 @@ def _search(
 ) -> _Found:
     """Find the best partition and weigh the evidence in turns; the weights are then held fixed."""
     n_domains = prior[0]
-    labels = np.zeros(n_domains, np.intp)
+    labels = split = np.zeros(n_domains, np.intp)
     types = given(labels).statistics.effects.types
     gradients: dict[str, list[Array]] = {part.name: [] for part in parts}
     for turn in range(_MOST_ROUNDS):
@@ -128,9 +132,10 @@ def _search(
         clear = np.reshape([one.clear_separations for one in sources], target.separations.shape)
         search = target._replace(separations=clear)
         previous, labels = labels, best_partition(search, correlations, rng)
+        split = labels if labels.any() else split
         if turn and np.array_equal(previous, labels):
             break
-    return _Found(labels, sources, target)
+    return _Found(labels, split, sources, target)
 
 
 def _covariance(part: Profiles, system: System, types: Container[object]) -> DomainCovariance:
