@@ -1,4 +1,4 @@
-"""Spatial priors on mdtb_cerebellum: subject maps, decoding and false discoveries."""
+"""Spatial priors on mdtb_cerebellum: subject maps and decoding."""
 
 import nibabel
 import numpy as np
@@ -6,12 +6,12 @@ import pandas as pd
 from sklearn.metrics import log_loss
 
 from bayes_fmri import Graph, Parcels
-from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
+from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA
 from benchmarks.datasets import data_folder, load_arrays
 from benchmarks.harness import report
 from benchmarks.spatial import WIDTHS, Brain
 
-FOLDS, FLIPS = 4, 40
+FOLDS = 4
 
 
 def load():
@@ -68,20 +68,6 @@ def with_other_subjects(maps, model, priors):
         yield map_scores(name, theta, maps[1]) | {"accuracy": accuracy, "log loss": loss}
 
 
-def false_discoveries(maps, priors):
-    """Each subject's contrast gets a random sign, so every population effect is null."""
-    for name, spatial in priors.items():
-        rng, found = np.random.default_rng(0), []
-        for _ in range(FLIPS):
-            first, second = rng.choice(29, 2, replace=False)
-            flipped = (maps[:, :, first] - maps[:, :, second]) * rng.choice([-1, 1], (24, 1))
-            model = HierarchicalNormal(spatial=spatial)
-            result = model.fit(np.vstack(flipped), np.tile(np.arange(24), 2)).contrast()
-            found.append([result["discovery"].any(), (result["probability"] > 0.95).mean()])
-        any_found, exceeding = np.mean(found, axis=0)
-        yield {"prior": name, "maps with a discovery": any_found, "voxels with P > 0.95": exceeding}
-
-
 if __name__ == "__main__":
     maps, mask = load()
     graph = Graph.from_mask(mask)
@@ -92,4 +78,3 @@ if __name__ == "__main__":
     for model in (HierarchicalGNB, HierarchicalLDA):
         title = f"{model.__name__}: half 2 from half 1 and both halves of other subjects"
         report(title, list(with_other_subjects(maps, model, priors)))
-    report(f"{FLIPS} sign-flipped contrasts", list(false_discoveries(maps, priors)))

@@ -57,7 +57,7 @@ def coverage(brain):
             model = HierarchicalGNB(spatial=graph).fit(*trials(theta, noise))
             contrast = model.contrast([1, -1])
             score = abs(contrast["mean"] - (mu[0] - mu[1])) / contrast["sd"]
-            own = abs(model.theta_ - theta) / model.spatial_.estimate("theta_sd").reshape(
+            own = abs(model.theta_ - theta) / model.spatial_.population("theta_sd").reshape(
                 theta.shape
             )
             covered.append([float((values < 1.96).mean()) for values in (score, own)])

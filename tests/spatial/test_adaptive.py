@@ -212,9 +212,7 @@ def test_each_persons_intervals_hold_where_people_differ_most(smoothing):
 def test_predictions_are_the_adaptive_maps(n_people):
     X, person = BUMP + np.random.default_rng(0).normal(size=(24, 256)), np.arange(24) % n_people
     model = HierarchicalNormal(spatial=GRAPH).fit(X, person)
-    np.testing.assert_allclose(
-        model.predict([0, 9]), [model.spatial_.population("theta")[0], model.mu_], atol=1e-6
-    )
+    np.testing.assert_allclose(model.predict([0, 9]), [model.theta_[0], model.mu_], atol=1e-6)
     np.testing.assert_allclose(model.mu_sd_, model.contrast()["sd"])
     if n_people == 1:
         assert float((model.theta_sd_ / model.mu_sd_).median()) == pytest.approx(1, abs=0.1)
@@ -227,10 +225,9 @@ def test_each_term_has_its_own_amplitude_in_an_unbalanced_design():
     theta = 3 * rng.normal(size=(10, 1, 256)) + effects[:, None] * [[0], [1]]
     kept = rng.random(len(y)) < 0.8
     X = theta[person, y] + rng.normal(size=(len(y), 256))
-    fit = HierarchicalGNB(spatial=GRAPH).fit(X[kept], y[kept], person[kept]).spatial_
-    adaptive, stationary = (
-        get("theta").reshape(theta.shape) - theta for get in (fit.population, fit.estimate)
-    )
+    model = HierarchicalGNB(spatial=GRAPH).fit(X[kept], y[kept], person[kept])
+    fit, adaptive = model.spatial_, model.theta_.values - theta
+    stationary = fit.estimate("theta").reshape(theta.shape) - theta
     assert np.mean(np.diff(adaptive, axis=1) ** 2) < 0.8 * np.mean(np.diff(stationary, axis=1) ** 2)
     covered = abs(adaptive) < 1.96 * fit.population("theta_sd").reshape(theta.shape)
     assert 0.93 < covered.mean() < 0.98
