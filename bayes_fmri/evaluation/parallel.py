@@ -1,5 +1,6 @@
 """Running folds on threads, in turn or on joblib's workers, under one progress bar."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -45,7 +46,8 @@ def run_all(
     if threads > 1 and n_jobs is None and effective_n_jobs(None) == 1:
         from bayes_fmri._runtime.kernels import map_threads
 
-        with one_blas_thread():
+        # scikit-learn swaps the warning filters, and overlapping threads may not put them back.
+        with one_blas_thread(), warnings.catch_warnings():
             return map_threads(function, items, threads, description if progress else None)
     results = Parallel(n_jobs, return_as="generator")(delayed(function)(item) for item in items)
     return list(track(results, description, len(items), progress))

@@ -16,7 +16,8 @@ from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri._runtime.progress import track
 from bayes_fmri.data.arguments import check_count
 from bayes_fmri.data.scans import Scans, as_scans
-from bayes_fmri.mining.comparison import Comparison, Correction, Who, read_outcome
+from bayes_fmri.mining.cohort import Cohort, Who, read_outcome
+from bayes_fmri.mining.comparison import Correction, adjusted_slopes, permutation_test, ranked_table
 from bayes_fmri.mining.correlation import whole_scan_correlations
 from bayes_fmri.mining.counting import SupportCounter, SupportRule
 from bayes_fmri.mining.pairs import (
@@ -119,7 +120,7 @@ def compare_support(
     rule = SupportRule(window, step, threshold, max_global_corr, measure, n_jobs)
     counter = rule.checked_counter(scans)
     totals, who = counter.totals(), Who(person, within, effects)
-    comparison = Comparison.read(scans.metadata, totals > 0, by, levels, covariates, who)
+    cohort = Cohort.read(scans.metadata, totals > 0, by, levels, covariates, who)
 
     if groups is not None:
         members = as_members(groups, scans, counter.opposed)
@@ -128,20 +129,19 @@ def compare_support(
     members = members if control == "fwe" else members[group_sizes(members) == 2]
     pairs = all_pairs(scans.n_regions)[: None if static else 0]
     tested, raw = (
-        comparison.pool(values, totals)
-        for values in _measure(counter, members, static, n_surrogates)
+        cohort.pool(values, totals) for values in _measure(counter, members, static, n_surrogates)
     )
     rows, dynamic = stacked(members, pairs), slice(len(members))
     kinds = np.concatenate([group_sizes(members) == 2, np.full(len(pairs), 2)])
     # Dynamic and static pairs are two networks.
     edges = rows[:, :2] % scans.n_regions + scans.n_regions * (kinds[:, None] == 2)
-    results = comparison.test(tested, edges, kinds, correction)
+    results = permutation_test(cohort, tested, edges, kinds, correction)
     explained = np.full(len(rows), np.nan)
-    explained[dynamic] = comparison.slopes(raw - tested[:, dynamic], n_jobs)
+    explained[dynamic] = adjusted_slopes(cohort, raw - tested[:, dynamic], n_jobs)
     tested[:, dynamic] = raw
     columns = {"kind": _KINDS[kinds]} | group_columns(rows, scans.regions, counter.opposed)
-    columns |= comparison.means(tested) | {"explained": explained} | results
-    return comparison.table(columns, scans.regions)
+    columns |= cohort.means(tested) | {"explained": explained} | results
+    return ranked_table(cohort, columns, scans.regions)
 
 
 def _search(
@@ -259,11 +259,11 @@ def compare_networks(
     about = Scans(np.empty((len(values), 0, n_regions)), None, regions, metadata)
     levels, known = read_outcome(about.metadata, by, levels)
     known, who = known & ~np.isnan(values).all(axis=1), Who(person, within, effects)
-    comparison = Comparison.read(about.metadata, known, by, levels, covariates, who)
-    pooled, edges = comparison.pool(values, np.ones(len(values))), all_pairs(n_regions)
-    columns = {"regions": named_groups(edges, about.regions)} | comparison.means(pooled)
-    columns |= comparison.test(pooled, edges, np.zeros(len(edges), np.intp), correction)
-    return comparison.table(columns, about.regions)
+    cohort = Cohort.read(about.metadata, known, by, levels, covariates, who)
+    pooled, edges = cohort.pool(values, np.ones(len(values))), all_pairs(n_regions)
+    columns = {"regions": named_groups(edges, about.regions)} | cohort.means(pooled)
+    columns |= permutation_test(cohort, pooled, edges, np.zeros(len(edges), np.intp), correction)
+    return ranked_table(cohort, columns, about.regions)
 
 
 def _edge_values(connectomes: Any) -> tuple[Array, int]:

@@ -201,9 +201,11 @@ def test_default_features_decode_what_static_correlation_cannot():
     assert accuracy(("pairs", "groups")) > 0.85 > 0.5 + 3 * 0.5 / 40**0.5 > accuracy("static")
 
 
-def test_mining_imports_no_heavy_library():
+def test_cross_validation_and_mining_import_no_heavy_library():
     code = (
-        "import sys; from bayes_fmri.mining import *; "
+        "import sys; from bayes_fmri import cross_validate; "
+        "assert not {'numba', 'sklearn.linear_model'} & set(sys.modules); "
+        "from bayes_fmri.mining import *; "
         "assert not {'pymc', 'jax', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

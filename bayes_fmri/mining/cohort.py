@@ -1,0 +1,207 @@
+"""Who is compared with whom: scans pooled by person, the outcome, and what is adjusted for."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.design import StudyDesign
+from bayes_fmri.data.domains import Effects
+from bayes_fmri.data.groupings import Target
+from bayes_fmri.data.labels import combine, is_nested, require
+from bayes_fmri.data.roles import PLACES, named, role_of
+
+
+@dataclass(frozen=True)
+class Who:
+    """Which columns name people and sites; the fields are arguments of ``compare_networks``."""
+
+    person: str | None
+    within: str | None
+    effects: str | None
+
+    def labels(self, metadata: pd.DataFrame, by: str, covariates: list[str]) -> pd.DataFrame:
+        """Each scan's ``subject``, ``site``, ``scanner`` and other groupings.
+
+        Its ``scanner`` is where it was made, and its ``site`` the set of all the person's scanners.
+        """
+        given = {"subject": self.person, "site": None if self.within == "site" else self.within}
+        table = metadata.assign(**{k: require(metadata, n) for k, n in given.items() if n})
+        effects = self.effects or ("subject" if self.person and not self.within else None)
+        ids = [*named(table, "subject")[:1], *(Effects.parse(effects).columns if effects else ())]
+        places = named(table, *PLACES)
+        known = {name: require(table, name) for name in [*ids, *places]}
+        known = known if ids else known | {"subject": np.arange(len(table))}
+        design = StudyDesign.read(domains=known, effects=effects)
+        places = ["site"] if given["site"] else [n for n in places if self.within and n != by]
+        people, own = design.subjects, design.codes(*places)
+        visited = np.zeros((people.max() + 1, own.max() + 1), bool)
+        visited[people, own] = True
+        sites = np.unique(visited, axis=0, return_inverse=True)[1].ravel()[people]
+        taken = {by, *covariates, *ids, *given.values()}
+        others = [name for name in table if name not in taken and role_of(name) is None]
+        return table[others].assign(subject=people, site=sites, scanner=own)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """A row for each person or, if they are ``paired``, for each person and outcome."""
+
+    pooling: sparse.csr_array  # (rows, scans) ones
+    outcome: Array  # (rows,) numbers, or 1 for the first of ``levels`` and 0 for the second
+    levels: list[Hashable]  # Empty if the outcome is continuous.
+    covariates: Array  # (rows, columns)
+    design: StudyDesign  # Of the rows.
+    strata: Array  # (rows,) the blocks within which the design permutes
+    paired: bool
+
+    @classmethod
+    def read(
+        cls, metadata: pd.DataFrame, usable: Array, by: str, levels: list[Hashable],
+        covariates: str | Sequence[str], who: Who,
+    ) -> Self:  # fmt: skip
+        """Find the design of the ``usable`` scans."""
+        names = [covariates] if isinstance(covariates, str) else list(covariates)
+        table, scans = metadata[usable], np.flatnonzero(usable)
+        for name in names:
+            if missing := pd.isna(require(table, name)).sum():
+                raise ValueError(
+                    f"The covariate {name!r} is missing for {missing} scans. Leave them out, or "
+                    "fill in their values."
+                )
+        outcome = (table[by] == levels[0] if levels else table[by]).to_numpy(float)
+        labels = who.labels(table, by, names)
+        people, places = labels["subject"].to_numpy(), labels.pop("scanner").to_numpy()
+        kept = ~_constant_in(people, outcome)
+        paired = not Target(outcome, True).hardly_varies_within(people)
+        # A few people who were measured again do not make a number one that varies within people.
+        paired &= bool(levels) or 2 * len(set(people[kept])) > people.max()
+        rows = combine(people, pd.factorize(outcome)[0]) if paired else people
+        if paired and not kept.all():
+            warnings.warn(
+                f"{len(set(people[~kept]))} of {people.max() + 1} people have only one value of "
+                f"{by!r} and are left out.",
+                stacklevel=3,
+            )
+            usable = np.isin(np.arange(len(usable)), scans[kept])
+            return cls.read(metadata, usable, by, levels, names, who)
+
+        pooling = sparse.csr_array(
+            (np.ones(len(rows)), (rows, scans)), (rows.max() + 1, len(usable))
+        )
+        average = pooling[:, scans] / pooling.sum(axis=1)[:, None]
+        numbers = pd.get_dummies(table[names].infer_objects()) if names else table[[]]
+        first = np.unique(rows, return_index=True)[1]
+        outcome = outcome[first] if paired else np.round(average @ outcome, 12)
+        # What a person has throughout, such as a family, may also tie people together.
+        lasting = [name for name in labels if is_nested(people, pd.factorize(labels[name])[0])]
+        labels = labels[lasting].iloc[first].reset_index(drop=True)
+        design = StudyDesign.read(
+            y=Target(outcome, True) if not levels else outcome > 0.5,
+            domains=labels.assign(run=labels.index) if paired else labels,
+            effects="subject",
+        )
+        strata = combine(np.zeros(len(first), np.intp), *(one.codes for one in design.blocks))
+        # Blocks cannot hold a place that changes within a person, so it is adjusted for.
+        changing = np.unique(places[~_constant_in(people, places)])
+        adjusted = average @ np.hstack([numbers.to_numpy(float), places[:, None] == changing])
+        cohort = cls(pooling, outcome, levels, adjusted, design, strata, bool(paired))
+        cohort._check(by, names)
+        return cohort
+
+    def _check(self, by: str, covariates: list[str]) -> None:
+        if _constant_in(self.strata, self.outcome).all():
+            names = [one.name for one in self.design.blocks]
+            raise ValueError(
+                f"{by!r} does not vary within {' and '.join(names) or 'these scans'}, so their "
+                "effects cannot be told apart. Pass within=None to compare them regardless."
+            )
+        left, freedom = self.residuals(self.outcome[:, None])
+        if freedom[0] < 2:
+            raise ValueError(f"There are too few people to test {by!r}.")
+        if not left.any():
+            raise ValueError(
+                f"Sites and the covariates {covariates} leave nothing of {by!r} to test."
+            )
+
+    def pool(self, values: Array, weights: Array) -> Array:
+        """Each row's weighted mean of (scans, columns) ``values``; NaN where it has none."""
+        if self.pooling.nnz == len(self.outcome):
+            return np.asarray(values[self.pooling.indices])
+        weighted = (self.pooling * weights).astype(values.dtype)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(weighted @ np.nan_to_num(values) / (weighted @ ~np.isnan(values)))
+
+    def means(self, values: Array) -> dict[str, Array]:
+        """The mean of pooled ``values`` at each level, or over all rows."""
+        sets = {f"mean_{level}": self.outcome == 1 - at for at, level in enumerate(self.levels)}
+        sets = sets or {"mean": np.ones(len(values), bool)}
+        rows, present = np.array([*sets.values()], values.dtype), ~np.isnan(values)
+        with np.errstate(invalid="ignore"):
+            means = rows @ np.where(present, values, 0) / (rows @ present)
+        return dict(zip(sets, means.astype(np.float64), strict=True))
+
+    def residuals(
+        self, values: Array, present: Array | None = None, weights: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Columns less their fit on strata and covariates, and the degrees of freedom left.
+
+        Each column is fitted on the rows where it is ``present``, and is 0 in the others.
+        """
+        present = np.ones((len(values), 1), bool) if present is None else present
+        weights = np.ones(len(values)) if weights is None else weights
+        strata = sparse.csr_array((weights, (self.strata, np.arange(len(values)))))
+        counts = strata @ present
+        basis: list[Array] = []
+
+        def without_fit(columns: Array) -> Array:
+            columns = np.where(present, columns, np.float64(0))
+            size = column_dot(columns, columns)
+            columns -= (strata @ columns / counts.clip(1e-150))[self.strata] * present
+            for unit in basis:
+                columns -= unit * column_dot(unit * weights[:, None], columns)
+            return columns * (column_dot(columns, columns) > 1e-20 * size)
+
+        for covariate in self.covariates.T:
+            left = without_fit(covariate[:, None])
+            basis.append(left / np.sqrt(weights @ left**2).clip(1e-150))
+        freedom = (counts - 1).clip(0).sum(axis=0) - sum(unit.any(axis=0) for unit in basis)
+        return without_fit(values), freedom
+
+    def shuffled(self, outcome: Array, rng: np.random.Generator) -> Array:
+        """People's slopes differ, so beyond two rows each, whole people change sign instead."""
+        people = self.design.subjects
+        if 1 < people.max() + 1 < len(people) / 2:
+            return np.asarray(outcome * rng.choice([-1, 1], people.max() + 1)[people])
+        return np.asarray(outcome[self.design.permutation(rng)])
+
+
+def read_outcome(
+    metadata: pd.DataFrame, by: str, levels: Sequence[Hashable] | None
+) -> tuple[list[Hashable], Array]:
+    """The two levels compared, or none for numbers, and which scans have an outcome."""
+    require(metadata, by)
+    values = metadata[by].infer_objects()
+    labels = values.dropna().unique().tolist()
+    if levels is None and len(labels) > 2 and values.dtype.kind in "iuf":
+        return [], np.isfinite(values.to_numpy(float, na_value=np.nan))
+    present = sorted(labels, key=lambda label: (isinstance(label, str), label))
+    chosen = present if levels is None else list(levels)
+    if len(chosen) != 2 or len(set(chosen) & set(present)) != 2:
+        raise ValueError(f"levels must name two of the labels in {by!r}, which are {present[:10]}.")
+    return chosen, values.isin(chosen).to_numpy()
+
+
+def _constant_in(groups: Array, values: Array) -> Array:
+    """For each row, whether all of its group have one value."""
+    return np.asarray(pd.Series(values).groupby(groups).transform("nunique") == 1)
+
+
+def column_dot(first: Array, second: Array) -> Array:
+    """The inner product of each column with its fellow."""
+    return np.asarray(np.einsum("i...,i...->...", first, second))
