@@ -41,21 +41,22 @@ def shapes():
         X, y, subject = noise(*shape)
         model = HierarchicalLDA()
         fit = partial(model.fit, X, y, subject)
+        repeats = 7 if X.size < 10**6 and len(shape) == 3 else 1
         row = {
             "examples": len(X),
             "features": shape[1],
             "subjects": shape[2],
             "classes": y.max() + 1,
         }
-        row |= {"fit, s": seconds(fit, repeats=1), "peak, MB": peak_megabytes(fit)}
+        row |= {"fit, s": seconds(fit, repeats), "peak, MB": peak_megabytes(fit)}
         row["predict one, ms"] = 1e3 * seconds(partial(model.predict, X[:1], subject[:1]))
         # scikit-learn's shrinkage LDA is not tuned, and holds a square matrix per class.
         peer = LinearDiscriminantAnalysis("lsqr", "auto")
         feasible = shape[1] <= 1000
         row["Ledoit-Wolf LDA, s"] = once(partial(peer.fit, X, y)) if feasible else np.nan
         search = LogisticRegressionCV()
-        row["LogisticRegressionCV, s"] = once(partial(search.fit, X, y))
-        rows.append(row)
+        row["LogisticRegressionCV, s"] = seconds(partial(search.fit, X, y), repeats, warm=False)
+        rows.append(row | {"ratio": row["LogisticRegressionCV, s"] / row["fit, s"]})
     report("Shapes", rows)
 
 

@@ -24,7 +24,9 @@ def timings(X, y):
         "adapt, s": partial(model.adapt, X),
         "predict, s": partial(model.predict, X),
     }
-    return {"studies": len(X.index.unique("study"))} | {k: once(v) for k, v in calls.items()}
+    if (n_studies := len(X.index.unique("study"))) > 20:  # The peer would only repeat itself.
+        del calls["Ledoit-Wolf LDA, s"]
+    return {"studies": n_studies} | {k: once(v) for k, v in calls.items()}
 
 
 if __name__ == "__main__":

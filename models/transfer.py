@@ -1,11 +1,12 @@
 """One study helping another, adapting without labels, and subjects with their own voxels.
 
-    python -m models.transfer [studies] [batches] [fingers] [few_subjects] [tangent]
+    python -m models.transfer [studies] [batches] [weak_classes] [fingers] [few_subjects] [tangent]
 
 Every model runs with its default settings.
 """
 
 import sys
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -90,6 +91,18 @@ def studies():
     report("By study", table.assign(gain=gains.mean(), error=gains.sem()).round(3).reset_index())
 
 
+def each_way(model, X, ids, training):
+    """Predictions of the batches ``ids``, which are in ascending order."""
+    shifted = centred(pd.DataFrame(X, pd.Index(ids, name="subject"))).to_numpy()
+    singly = ((X[ids == one], ids[ids == one]) for one in np.unique(ids))
+    return {
+        "as fitted": model.predict(X, ids),
+        "adapted together": model.adapt(X, ids).predict(X, ids),
+        "adapted singly": np.concatenate([model.adapt(*own).predict(*own) for own in singly]),
+        "centred": model.predict(shifted + training.mean(axis=0), ids),
+    }
+
+
 def batches():
     """Adapt to a batch of each new person's rows, and predict that batch."""
     rng, rows = np.random.default_rng(0), []
@@ -117,15 +130,29 @@ def batches():
             for kind, some in chosen.items():
                 test = np.concatenate(some)
                 ids = 1000 + np.repeat(range(len(some)), [len(batch) for batch in some])
-                shifted = centred(pd.DataFrame(X[test], pd.Index(ids, name="subject"))).to_numpy()
-                for method, predicted in {
-                    "as fitted": model.predict(X[test], ids),
-                    "adapted": model.adapt(X[test], ids).predict(X[test], ids),
-                    "centred": model.predict(shifted + X[train].mean(axis=0), ids),
-                }.items():
+                for method, predicted in each_way(model, X[test], ids, X[train]).items():
                     hits.setdefault(kind, {}).setdefault(method, []).extend(predicted == y[test])
         rows += [{"data": name, "batch": k, **pd.DataFrame(v).mean()} for k, v in hits.items()]
     report("Batches", rows)
+
+
+def weak_classes():
+    """Twenty people of 24 trials train. Twenty more give a session, or as many of one class."""
+    person, trial = np.indices((20, 24)).reshape(2, -1)
+    hits = []
+    for n_classes, offset, seed in product((2, 6), (0.3, 0.8), range(6)):
+        rng = np.random.default_rng(seed)
+        patterns = 0.16 * rng.normal(size=(n_classes, 30))
+        classes = np.array([trial, trial, person]) % n_classes
+        X = patterns[classes] + rng.normal(size=(3, 480, 30))
+        X += offset * rng.normal(size=(3, 20, 30))[:, person]
+        model = HierarchicalLDA().fit(X[0], classes[0], person)
+        for kind, new, y in zip(("session", "one class"), X[1:], classes[1:], strict=True):
+            found = each_way(model, new, 100 + person, X[0])
+            scores = {method: np.mean(own == y) for method, own in found.items()}
+            hits.append({"classes": n_classes, "offset": offset, "batch": kind, **scores})
+    table = pd.DataFrame(hits).groupby(["classes", "offset", "batch"], sort=False).mean()
+    report("Weak classes", table.reset_index())
 
 
 def fingers():
@@ -192,6 +219,7 @@ def tangent():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (studies, batches, fingers, few_subjects, tangent)}
+    parts = studies, batches, weak_classes, fingers, few_subjects, tangent
+    parts = {part.__name__: part for part in parts}
     for name in sys.argv[1:] or parts:
         parts[name]()

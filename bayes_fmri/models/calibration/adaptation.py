@@ -119,12 +119,6 @@ def learn_shifts(
     return offsets, scales
 
 
-def learn_shift(values: Array, signature: Signature, has_one_class: bool) -> tuple[Array, float]:
-    """``learn_shifts`` of one domain."""
-    offsets, scales = learn_shifts([(values, signature)], has_one_class)
-    return offsets[0], float(scales[0])
-
-
 class _Domain:
     """One domain's examples, reduced to what its offset and scale need."""
 

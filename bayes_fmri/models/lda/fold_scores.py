@@ -12,7 +12,8 @@ from bayes_fmri.models.lda.residuals import centre_rows, noise_rows, pooled_rows
 
 # Tuning needs few digits, so all but small data are in single precision.
 _DOUBLE_SIZE = 2**15
-# Only the sum of the examples' distances is needed, which this many pooled rows give.
+# Only the sum of the examples' distances is needed, so they are pooled: into this many rows, or more
+# if the patterns cost as much anyway. The pool keeps their size, which is most of that sum.
 _POOLED_ROWS = 16
 
 
@@ -112,7 +113,9 @@ class FoldProducts:
         own, classes = means.cell_variance[domains], examples.classes[rows]
         gaps = centred - patterns[places, classes]
         gaps /= np.sqrt(1 + own[places, classes])[:, None]
-        vectors = np.vstack([*patterns, pooled_rows(gaps, _POOLED_ROWS)])
+        pooled = pooled_rows(gaps, max(_POOLED_ROWS, patterns[..., 0].size))
+        pooled = pooled * float(np.linalg.norm(gaps) / (np.linalg.norm(pooled) or 1.0))
+        vectors = np.vstack([*patterns, pooled])
         sizes = np.vecdot(centred, centred)
         variances = np.tile(means.population_variance, (len(rows), 1)), own[places]
         if metric:
