@@ -39,7 +39,7 @@ _FOLDS, _ENOUGH = 5, 700
 # Where folds are a small cost, there are twice as many.
 _SMALL_SIZE, _SMALL_RANK = 1_000_000, 256
 # BLAS threads do little for factorisations of these sizes, so folds run side by side.
-_THREADED_RANKS, _THREADED_SIZE = range(250, 2000), 2**23
+_THREADED_RANKS, _THREADED_SIZE = range(150, 2000), 2**23
 
 
 class Tuning(NamedTuple):
