@@ -112,6 +112,14 @@ def test_weak_classes_tell_sessions_from_runs_of_one_class_as_long(offset, stren
     assert adapted > centred / 2
 
 
+def test_many_batches_do_not_multiply_the_error_of_a_small_training_set():
+    for seed in range(0, 60, 10):
+        train, y = rows(3, [0, 1, 2] * 2, seed)
+        model, (X, y) = HierarchicalLDA().fit(train, y), rows(60, [0, 1, 2] * 2, seed + 1)
+        centred = X - X.groupby("subject").transform("mean") + train.mean()
+        assert model.adapt(X).score(X, y) > model.score(centred, y) - 0.03
+
+
 def test_sessions_and_single_classes_may_come_together():
     model, parts = fitted("lda"), (rows(30, [0, 1, 2] * 6, 1), rows(10, [0] * 18, 2))
     adapted = model.adapt(pd.concat(X for X, _ in parts))

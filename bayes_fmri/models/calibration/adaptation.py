@@ -41,6 +41,7 @@ class Signature(NamedTuple):
     separation: float  # that of ``Calibration``, in log odds
     most_of_a_class: float  # the most examples that a training domain had of one class
     offset_ratio: float = 0.4  # the variance of the training domains' offsets, over the noise's
+    n_trained: float = 500.0  # examples
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +114,8 @@ def learn_shifts(
     offsets, scales = np.zeros((len(domains), len(domains[0].centre))), np.ones(len(domains))
     if shown := {place: own for place, own in enumerate(domains) if own.n_examples}:
         priors = [prior_of_kinds(d.n_examples, d.most, has_one_class) for d in shown.values()]
-        found = posterior_of_shares([own.candidates for own in shown.values()], np.array(priors))
+        candidates = [own.candidates for own in shown.values()]
+        found = posterior_of_shares(candidates, np.array(priors), domains[0].n_trained)
         for (place, own), chances in zip(shown.items(), found, strict=True):
             offsets[place], scales[place] = own.shift(chances)
     return offsets, scales
@@ -126,7 +128,7 @@ class _Domain:
         self.means, self.usual = signature.means, signature.shares
         self.centre, self.most = self.usual @ self.means, signature.most_of_a_class
         values = values[~np.isnan(values).all(axis=1)]
-        self.n_examples = len(values)
+        self.n_examples, self.n_trained = len(values), signature.n_trained
         if not self.n_examples:
             return
         self.mean, gaps, self.counts = _about_their_mean(values - self.centre)

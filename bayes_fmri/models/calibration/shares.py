@@ -15,8 +15,9 @@ from bayes_fmri._runtime.arrays import Array
 _KINDS = np.array([0.3, 0.05, 0.2, 0.45])
 # The chance that a batch is not of the others' kind, and the prior of each such chance.
 _STRAY = {0.01: 0.9, 1.0: 0.1}
-# The decoder errs alike on all batches, so their evidence is this far correlated.
-_ERR_ALIKE = 0.03
+# A decoder errs alike on all batches. Their evidence is correlated by the first of these, plus the
+# second over the number of training examples.
+_ERR_ALIKE = 0.02, 5.0
 # Fitted patterns hold noise that new examples lack, so only a fraction of them comes back.
 # Left-out examples showed the usual fraction, and these are the logs of a domain's over that.
 _LOG_FRACTIONS, _FRACTION_SD = np.linspace(-0.6, 0.6, 5), 0.3
@@ -89,7 +90,7 @@ def prior_of_kinds(n_examples: int, most_of_a_class: float, has_one_class: bool)
     return np.asarray(weights / weights.sum())
 
 
-def posterior_of_shares(batches: list[Shares], priors: Array) -> list[Array]:
+def posterior_of_shares(batches: list[Shares], priors: Array, n_trained: float) -> list[Array]:
     """The probability of each batch's candidates, given all batches and their priors of kinds.
 
     Batches that come together were mostly gathered alike. So they share one uniform number, which
@@ -107,7 +108,8 @@ def posterior_of_shares(batches: list[Shares], priors: Array) -> list[Array]:
     # Axes: chance of straying, batch, stretch of the number, kind.
     joint = np.array([(1 - s) * shared + s * priors[:, None] for s in _STRAY]) * likely[:, None]
     totals = joint.sum(axis=-1)
-    logs = np.log(totals).sum(axis=1) / (1 + _ERR_ALIKE * (len(batches) - 1))
+    alike = min(_ERR_ALIKE[0] + _ERR_ALIKE[1] / n_trained, 1.0)
+    logs = np.log(totals).sum(axis=1) / (1 + alike * (len(batches) - 1))
     weights = softmax(logs + np.log(np.outer([*_STRAY.values()], np.diff(edges))))
     of_kinds = np.einsum("su,sbuk->bk", weights, joint / totals[..., None])
     return [

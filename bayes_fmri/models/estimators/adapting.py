@@ -48,7 +48,8 @@ def adapted_copy(model: Classifier, batch: Batch, studies: Studies | None) -> Cl
         for code, (place, ran) in enumerate(zip(places, possible, strict=True)):
             (means, weights, slopes, sharpness), rows = signatures[place], codes == code
             classes = means[ran], weights[ran], shares[ran] / shares[ran].sum()
-            expected = Signature(*classes, variance, separation * sharpness, most, offset_ratio)
+            training = most, offset_ratio, counts.sum()
+            expected = Signature(*classes, variance, separation * sharpness, *training)
             yield batch.values[rows] / gains[code] - covariates[rows] @ slopes, expected
 
     offsets, scales = learn_shifts(batches(), has_one_class)
