@@ -4,8 +4,9 @@ from copy import copy
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import log_loss
 
-from bayes_fmri.models import SparseFactorRegressor
+from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
 from benchmarks.harness import report
 from models.factors_planted_data import SCOPES, match, plant, stack, support_f1
 
@@ -124,7 +125,21 @@ def few_trials():
     print(f"\nTied by stimuli: R2 {np.mean(scores):.2f} ± {pd.Series(scores).sem():.2f}")
 
 
+def null_losses(n_voxels, n_seeds):
+    """The log loss of new rows after 20 of two classes, with six shared noise factors."""
+    y, losses = np.arange(220) % 2, []
+    for rng in map(np.random.default_rng, range(n_seeds)):
+        X = 0.6 * rng.normal(size=(220, 6)) @ rng.normal(size=(6, n_voxels))
+        X += rng.normal(size=X.shape)
+        chances = SparseFactorClassifier().fit(X[:20], y[:20]).predict_proba(X[20:])
+        losses.append(log_loss(y[20:], chances))
+    return pd.Series(losses)
+
+
 if __name__ == "__main__":
     recovery()
     unlabelled_rows()
     few_trials()
+    for n_voxels in (30, 200):
+        losses = null_losses(n_voxels, 100)
+        print(f"Log loss on noise, {n_voxels} voxels: {losses.mean():.3f} ± {losses.sem():.3f}")

@@ -69,7 +69,7 @@ def against_mofa():
 
 def scaling():
     rows = []
-    for n_voxels, tied in [(5000, False), (15_000, False), (50_000, False), (50_000, True)]:
+    for n_voxels, tied in [(500, False), (5000, False), (5000, True), (50_000, False)]:
         switches = np.ones((10, 8), bool)
         data = plant(0, 200, n_voxels, switches=switches, n_test=1, dtype=np.float32)
         model = SparseFactorRegressor()
@@ -178,13 +178,13 @@ def same_job():
 def samplers():
     data = plant(0, 100, 30, switches=np.ones((2, 3), bool), density=0.25)
     model = SparseFactorRegressor().fit(data.X, data.y, stimuli=data.stimuli)
-    rows = []
+    rows, options = [], {"chains": 2, "draws": 300, "tune": 200}
     for name, rows_too in {
         "marginal": (),
         "explicit": (data.X, data.y, None, data.stimuli),
     }.items():
         with warnings.catch_warnings(action="ignore"):
-            posterior = model.sample(*rows_too, chains=2, log_likelihood=False, random_state=0)
+            posterior = model.sample(*rows_too, **options, log_likelihood=False, random_state=0)
         comparison = compare_map_mcmc(model, posterior)
         in_slab = posterior["posterior"]["inclusion"].mean(["chain", "draw"]) > 0.9
         sd_ratio = comparison.details["loadings"]["sd_ratio"].where(in_slab).median()
@@ -194,12 +194,11 @@ def samplers():
                 "seconds": comparison.mcmc_seconds,
                 "times the fit": comparison.mcmc_seconds / comparison.map_seconds,
                 "lowest ESS": comparison.table["min_ess"].min(),
-                "highest R-hat": comparison.table["max_r_hat"].max(),
                 "divergences": comparison.divergences,
                 "fast SD over sampled, large loadings": float(sd_ratio),
             }
         )
-    report("2 subjects x 100 x 30: 2 chains of 1,000 draws, compilation included", rows)
+    report("2 subjects x 100 x 30: 2 chains of 300 draws, compilation included", rows)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,9 @@ from bayes_fmri.models import HierarchicalGNB, SparseFactorClassifier, SparseFac
 from bayes_fmri.models.estimators.factor_sampling import _sampling
 from bayes_fmri.models.factors import pointwise
 from models.factors_planted_data import as_table, plant, stack, study
-from models.factors_sampling import fresh_scores, left_out
+from models.factors_sampling import fresh_scores, left_out, prior_studies
 from tests.factors import naive
+from tests.inference.densities import assert_calibrated
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 UNIT_FIELDS = ("group", "labelled", "whitened")
@@ -148,6 +149,17 @@ def test_loo_agrees_with_fresh_trials_and_fresh_people(model, posterior):
             fresh_scores(model, posterior, X[fresh], Y[fresh], is_new),
         )
         assert abs(ours.mean() - theirs.mean()) < 2 * np.hypot(stats.sem(ours), stats.sem(theirs))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_draws_are_calibrated_on_a_study_from_the_prior():
+    """Each voxel is a replicate, but for the free factor's loadings, which share their scale."""
+    model, (_, y, subject), [(truth, rows)] = prior_studies(n_voxels=80, n_studies=1)
+    options = {"draws": 198, "tune": 150, "chains": 1, "log_likelihood": False, "random_state": 0}
+    draws = model.sample(rows, y, subject, **options)["posterior"]
+    for name, at in {"sigma": (), "offset_standardized": (..., 0)}.items():
+        assert_calibrated(draws[name].values[0, ::2][at], truth[name][at], name)
+    assert_calibrated(draws["loadings"].values[0, ::2, 0], truth["loadings"][0], "loadings")
 
 
 def test_az_compare_prefers_factors_to_independent_features(posterior):

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from bayes_fmri.models import SparseFactorClassifier, SparseFactorRegressor
-from models.factors_planted import twelve_trials
+from models.factors_planted import null_losses, twelve_trials
 from models.factors_planted_data import as_table, plant, stack, study
 
 
@@ -50,12 +50,7 @@ def test_a_few_trials_of_correlated_noise_earn_no_confidence(n_rows, cohort):
 
 
 def test_twenty_null_rows_earn_no_confidence():
-    y, losses = np.arange(220) % 2, []
-    for seed in range(30):
-        X = shared_noise(np.random.default_rng(seed), 220, n_voxels=30)
-        chances = SparseFactorClassifier().fit(X[:20], y[:20]).predict_proba(X[20:])
-        losses.append(log_loss(y[20:], chances))
-    assert np.mean(losses) < np.log(2) + 0.02
+    assert null_losses(n_voxels=30, n_seeds=30).mean() < np.log(2) + 0.02
 
 
 def fit_with_gaps(gaps, seed):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.data.labels import combine
 from bayes_fmri.models.factors.algebra import inverse
 from bayes_fmri.models.factors.model import Confidence, Domain, FactorModel
@@ -21,6 +22,8 @@ _POOLED_ROWS = 20
 # the nats of left-out log loss that any such variance has to save.
 _OWN_VARIANCES = np.array([0, 0.03, 0.1, 0.3, 1, 3, 30])
 _OWN_VARIANCE_COST = 3.0
+# Where nothing rises above the noise, left-out rows must earn any slope.
+_SLOPE_WITHOUT_FACTORS = 0.1
 # With fewer independent rows than this per factor, the factor values give away left-out targets.
 _ROWS_PER_FACTOR = 4
 # Whole new fits that are enough to calibrate a cohort of like domains.
@@ -31,8 +34,34 @@ _MOST_DOMAINS = 50
 _ENOUGH_ROWS = 1500
 
 
-def own_variances_to_try(part: Part) -> Array:
-    """The values of ``Confidence.own_variance`` to try."""
+def calibrate_model(
+    model: FactorModel,
+    parts: list[Part],
+    refits: list[Refits],
+    common: TargetPrior | None,
+    settings: AscentSettings,
+    n_jobs: int,
+) -> float:
+    """Give ``model`` its confidence and its domains; return the left-out log loss."""
+    cohort, people = [len(part.codes) for part in parts], parts[0].table.merged
+    found = map_threads(
+        lambda t: left_out_within(model, refits[t], parts[t], common, settings, cohort),
+        range(len(parts)),
+        n_jobs,
+    )
+    codes, most = [part.codes for part in parts], None if people is None else int(people.max()) + 1
+    model.known, found, loss = _calibrate(model, found, codes, _own_variances(parts[0]), most)
+    model.unseen = _calibrate_unseen(model, refits[0], parts[0])
+    if not model.known.count:  # No domain can spare a row, but whole domains may have left.
+        model.known = model.unseen
+    for space, part in enumerate(parts):
+        model.domains += make_domains(model, space, part, refits[space], found[space])
+    for space, part in enumerate(parts):
+        calibrate_if_small(model, space, part, found[space])
+    return loss
+
+
+def _own_variances(part: Part) -> Array:
     tried = _OWN_VARIANCES if len(part.scales) > 1 else _OWN_VARIANCES[:1]
     return np.asarray(tried / part.block.counts.mean())
 
@@ -72,11 +101,11 @@ def left_out_within(
     if afresh and cohort and not _is_small(len(folds), cohort):
         first = np.unique(folds[folds >= 0])[: -(-_FITS // len(cohort))]
         folds[~np.isin(folds, first)] = -1
-    own_variances, solving = own_variances_to_try(part), (common, settings) if afresh else None
+    own_variances, solving = _own_variances(part), (common, settings) if afresh else None
     return refits.left_out(folds, part.codes, model.target.evidence, own_variances, solving)
 
 
-def calibrate(
+def _calibrate(
     model: FactorModel,
     found: list[LeftOutRows],
     codes: list[Array],
@@ -92,7 +121,12 @@ def calibrate(
     if not count:
         return Confidence(1.0, doubt_of_classes(0)), found, 0.0
     evidence = np.concatenate([each.evidence for each in found if len(each.rows)], axis=1)
-    tried = [model.target.calibrate(e, truth, _earned(count), count) for e in evidence]
+    expected = _earned(count)
+    if isinstance(model.target, Numbers) and not any(
+        s.loadings.supported.any() for s in model.spaces
+    ):
+        expected *= _SLOPE_WITHOUT_FACTORS
+    tried = [model.target.calibrate(each, truth, expected, count) for each in evidence]
     best = int(np.argmin([each.loss for each in tried] + _OWN_VARIANCE_COST * (own_variances > 0)))
     found = [LeftOutRows(rows, each[[best]] if len(rows) else each) for rows, each in found]
     gain, inflation, loss = tried[best]
@@ -104,7 +138,7 @@ def _earned(count: int) -> float:
     return count / (count + _POOLED_ROWS)
 
 
-def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Confidence:
+def _calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Confidence:
     """Calibrate for new domains on common voxels, by leaving out whole domains."""
     domain = part.block.domain
     if len(part.scales) == 1:
@@ -113,7 +147,7 @@ def calibrate_unseen(model: FactorModel, refits: Refits, part: Part) -> Confiden
     n_folds = _n_folds(len(domain)) if len(part.scales) > 9 else 5
     folds[sampled] = combine(domain[sampled]) % n_folds
     found = refits.left_out(folds, part.codes, model.target.evidence, np.zeros(1))
-    return calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))[0]
+    return _calibrate(model, [found], [part.codes + part.levels[domain, None]], np.zeros(1))[0]
 
 
 def _n_folds(count: int) -> int:

@@ -13,14 +13,7 @@ from bayes_fmri._runtime.blas import one_blas_thread
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.models.factors.algebra import split_by
 from bayes_fmri.models.factors.ascent import State, block_statistics, select_factors
-from bayes_fmri.models.factors.confidence import (
-    calibrate,
-    calibrate_if_small,
-    calibrate_unseen,
-    left_out_within,
-    make_domains,
-    own_variances_to_try,
-)
+from bayes_fmri.models.factors.confidence import calibrate_model
 from bayes_fmri.models.factors.inputs import Tables, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.loadings import refitted
 from bayes_fmri.models.factors.model import FactorModel, Group, VoxelSet
@@ -101,25 +94,7 @@ def _fit(
         ]
         model.spaces = [model.spaces[at] for at in order]
         refits = [refits[at] for at in order]
-        cohort = [len(part.codes) for part in parts]
-        left_out = map_threads(
-            lambda t: left_out_within(model, refits[t], parts[t], common, settings, cohort),
-            range(len(parts)),
-            jobs,
-        )
-    codes = [part.codes for part in parts]
-    people = parts[0].table.merged
-    most = None if people is None else int(people.max()) + 1
-    own_variances = own_variances_to_try(parts[0])
-    model.known, left_out, loss = calibrate(model, left_out, codes, own_variances, most)
-    model.unseen = calibrate_unseen(model, refits[0], parts[0])
-    # No domain can spare a row, but whole domains may have been left out.
-    if not model.known.count:
-        model.known = model.unseen
-    for space, (part, each, found) in enumerate(zip(parts, refits, left_out, strict=True)):
-        model.domains += make_domains(model, space, part, each, found)
-    for space, (part, found) in enumerate(zip(parts, left_out, strict=True)):
-        calibrate_if_small(model, space, part, found)
+        loss = calibrate_model(model, parts, refits, common, settings, jobs)
     longest = max(len(run.history) for run in runs)
     histories = [np.pad(run.history, (0, longest - len(run.history)), "edge") for run in runs]
     model.objective = np.sum(histories, axis=0).tolist()

@@ -7,7 +7,6 @@ it is a single row, or the rows of several domains that show the same stimulus.
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -66,20 +65,20 @@ class Block:
 
 def make_block(rows: Array, domain: Array, units: Array, scales: Array) -> Block:
     """Standardise ``rows``, (n_rows, n_features), after dividing each domain by its scale."""
-    means, squares = centred_sums(rows, domain, scales**-2.0)
+    means, squares = _centred_sums(rows, domain, scales**-2.0)
     dof = max(len(rows) - len(means), 1)
     # A constant voxel's mean can be a rounding error away from its value.
     varying = squares > dof * (1e-14 * np.abs(means / scales[:, None]).max(axis=0)) ** 2
     voxels = Voxels(varying, np.sqrt(squares[varying] / dof), np.ones(varying.sum()))
-    dtype = np.float64 if rows.size <= _DOUBLE_UP_TO else np.float32
-    origins, columns = voxels.standardise(means / scales[:, None]), np.flatnonzero(varying)
-    data = standardised(rows, domain, scales[domain], origins, columns, voxels.sd, dtype)
-    squares, ones = np.full(len(columns), float(dof)), np.ones(len(rows))
+    data = np.empty(rows.shape, np.float64 if rows.size <= _DOUBLE_UP_TO else np.float32)
+    _standardise(rows, domain, means, 1 / scales, voxels.spread(1 / voxels.sd), data)
+    data = data if varying.all() else data.compress(varying, axis=1)
+    squares, ones = np.full(data.shape[1], float(dof)), np.ones(len(rows))
     return Block(data, squares, means, voxels, domain, units, ones, np.bincount(domain))
 
 
 @kernel(fastmath=REORDER)
-def centred_sums(rows: Array, domain: Array, weights: Array) -> tuple[Array, Array]:
+def _centred_sums(rows: Array, domain: Array, weights: Array) -> tuple[Array, Array]:
     """Return each domain's mean row, and the weighted sum of squares around those means."""
     means = np.zeros((len(weights), rows.shape[1]))
     counts = np.zeros(len(weights))
@@ -96,39 +95,14 @@ def centred_sums(rows: Array, domain: Array, weights: Array) -> tuple[Array, Arr
     return means, squares
 
 
-def standardised(
-    rows: Array,
-    domain: Array,
-    scales: Array,
-    origins: Array,
-    columns: Array,
-    sd: Array,
-    dtype: Any = float,
-) -> Array:
-    """Return ``rows[:, columns] / scales[:, None] / sd - origins[domain]``."""
-    out: Array = np.empty((len(rows), len(columns)), dtype)
-    _standardise(rows, domain, 1 / scales, np.ascontiguousarray(origins), columns, 1 / sd, out)
-    return out
-
-
 @kernel(fastmath=REORDER)
 def _standardise(
-    rows: Array,
-    domain: Array,
-    row_gain: Array,
-    origins: Array,
-    columns: Array,
-    voxel_gain: Array,
-    out: Array,
+    rows: Array, domain: Array, means: Array, domain_gain: Array, voxel_gain: Array, out: Array
 ) -> None:
-    is_whole = len(columns) == rows.shape[1]  # The compiler then vectorises the loop.
-    for j in range(len(columns)):
-        is_whole &= columns[j] == j
     for i in range(len(rows)):
-        row, origin, gain = rows[i], origins[domain[i]], row_gain[i]
-        for j in range(len(columns)):
-            value = row[j] if is_whole else row[np.uintp(columns[j])]
-            out[i, j] = value * gain * voxel_gain[j] - origin[j]
+        mean, gain = means[domain[i]], domain_gain[domain[i]]
+        for v in range(len(mean)):
+            out[i, v] = (rows[i, v] - mean[v]) * gain * voxel_gain[v]
 
 
 def some_voxels(values: Array) -> Array:

@@ -15,7 +15,6 @@ from bayes_fmri.models.factors.gaps import fill_gaps
 from bayes_fmri.models.factors.inputs import Table, Ties, tie_rows, unit_codes
 from bayes_fmri.models.factors.model import FactorModel
 from bayes_fmri.models.factors.parts import levelled_codes
-from bayes_fmri.models.factors.problem import standardised
 
 # Up to this many voxels in all, a fit keeps their scatter matrices, so `sample` needs no rows.
 SUMMARY_VOXELS = 600
@@ -80,7 +79,7 @@ def summarize(
         offsets = means[:, kept] - centres @ space.loadings.mean[:, kept]
         columns, sd = np.flatnonzero(space.voxels.varying)[kept], space.voxels.sd[kept]
         rows = fill_gaps(table.rows, domain, scales).reweighted if table.has_gaps else table.rows
-        rows = standardised(rows, domain, scales[domain], offsets, columns, sd)
+        rows = rows[:, columns] / scales[domain, None] / sd - offsets.take(domain, axis=0)
         kinds = np.arange(len(domains)) if ties.keys else distinct_rows(switches)[1]
         for at, size in zip(split_by(kinds[domain]), np.bincount(kinds).tolist(), strict=True):
             on = switches[domain[at[0]]]

@@ -138,11 +138,9 @@ class Numbers:
     def calibrate(self, evidence: Array, codes: Array, expected: float, count: int) -> Calibrated:
         """Regress left-out targets on their predictions, with a prior SD of 1/2 for the slope."""
         predicted, truth = evidence[:, 0], codes[:, 0]
-        blind = truth @ truth + 1e-12
-        pull = 4 / count * min(np.sum((truth - predicted) ** 2), blind) + 1e-12
+        pull = 4 / count * min(np.sum((truth - predicted) ** 2), truth @ truth) + 1e-12
         slope = max((predicted @ truth + pull * expected) / (predicted @ predicted + pull), 0)
-        loss = count / 2 * np.log((np.sum((truth - slope * predicted) ** 2) + 1e-12) / blind)
-        slope *= chance_of_signal(-loss)
+        loss = count / 2 * np.log(np.sum((truth - slope * predicted) ** 2) + 1e-12)
         # The level and the slope were fitted to these rows: Akaike's final prediction error.
         ratio = error_ratios(evidence, codes, slope).mean() * (count + 2) / max(count - 2, 1)
         return Calibrated(float(slope), float(ratio), float(loss))
@@ -153,18 +151,13 @@ def error_ratios(evidence: Array, codes: Array, gain: float) -> Array:
     return np.asarray((codes[:, 0] - gain * evidence[:, 0]) ** 2 / evidence[:, 1])
 
 
-def chance_of_signal(saved: float) -> float:
-    """From even odds, given the nats of left-out log loss that the predictions ``saved``.
-
-    Fitting their gain saves about one. Two rows that agree by chance each predict the other, so
-    the rest counts half.
-    """
-    return float(expit(max(saved - 1, -60) / 2))
-
-
 def doubt_of_classes(count: int, saved: float = 0.0) -> float:
-    """One over the weight of class probabilities, after ``count`` left-out rows."""
-    return (1 + _DOUBTING_ROWS / max(count, 1)) / chance_of_signal(saved)
+    """One over the weight of class probabilities that ``saved`` nats on ``count`` left-out rows.
+
+    Beforehand, the odds are even that there is a signal at all. Fitting the sharpness saves about
+    one nat. Two rows that agree by chance each predict the other, so the rest counts half.
+    """
+    return (1 + _DOUBTING_ROWS / max(count, 1)) / float(expit(max(saved - 1, -60) / 2))
 
 
 def excess_variance(means: Array, counts: Array) -> float:
