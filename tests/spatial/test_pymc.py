@@ -85,7 +85,8 @@ def test_scattered_features_keep_their_own_noise():
         result.posterior.isel(chain=0, draw=0),
     )
     noise = naive.covariances(fields)[1] * np.outer(fields.scale, fields.scale)
-    gaps = X[:, features] - draw["theta"].values[subject]
+    # Checks are of the stationary maps: the adaptive theta's weights were fitted to these rows.
+    gaps = X[:, features] - draw["mean_maps"].values - draw["subject_maps"].values[subject]
     frozen = multivariate_normal(cov=noise[np.ix_(features, features)]).logpdf(gaps)
     # Each is scored with the noise SDs of the others, which hardly differ where all are alike.
     np.testing.assert_allclose(log_densities(explicit, draw)["observed"], frozen, atol=0.3)
@@ -164,7 +165,7 @@ def test_missing_values_add_nothing_to_a_trials_likelihood():
     explicit = model.to_pymc(X, subject, features=features)
     fields = model.spatial_.fields
     covariance = naive.covariances(fields)[1] * np.outer(fields.scale, fields.scale)
-    gaps = X[:, features] - draw["theta"].values[subject]
+    gaps = X[:, features] - draw["mean_maps"].values - draw["subject_maps"].values[subject]
     dense = [
         multivariate_normal.logpdf(gap[at], cov=covariance[np.ix_(*[np.array(features)[at]] * 2)])
         for gap, at in zip(gaps, ~np.isnan(gaps), strict=True)
