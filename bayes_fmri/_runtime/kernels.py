@@ -7,9 +7,9 @@ its OpenMP layer breaks forked workers and its fallback layer aborts under jobli
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -28,6 +28,10 @@ Result = TypeVar("Result")
 # Lets loops vectorise while NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "arcp", "nsz"}
 HELPER_NAME = "bayes_fmri"
+
+# The errors, by item, of each ``map_threads`` that is under way around this one.
+_enclosing_errors = ContextVar[tuple[dict[int, BaseException], ...]]("errors", default=())
+_INTERRUPT = -1
 
 # glibc gives back freed memory beyond twice the largest block that it has freed, up to 32 MB (see
 # mallopt). Without this one, which is never touched, each block of features is paged in afresh.
@@ -69,10 +73,27 @@ def thread_count(n_jobs: int | None) -> int:
     return max(1, _usable_cores(os.getpid()) + 1 + (n_jobs or -1))
 
 
+class _Helpers:
+    """Threads that are kept, since a new one takes longer to reach a core than many a kernel runs.
+
+    Work goes only to idle ones. Behind a busy one it would keep its arrays, even once cancelled.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count, self._pool = count, ThreadPoolExecutor(count, HELPER_NAME)
+        self._busy: set[Future[None]] = set()
+
+    def start(self, work: Callable[[], None], most: int) -> list[Future[None]]:
+        self._busy -= {helper for helper in [*self._busy] if helper.done()}
+        idle = range(min(most, self._count - len(self._busy)))
+        self._busy.update(started := [self._pool.submit(copy_context().run, work) for _ in idle])
+        return started
+
+
 @cache
-def _helpers(process: int, count: int) -> ThreadPoolExecutor:
-    """Kept, since a new thread takes longer to reach a core than many a kernel runs."""
-    return ThreadPoolExecutor(count, HELPER_NAME)
+def _helpers(process: int, count: int) -> _Helpers:
+    """A forked child has none of its parent's threads."""
+    return _Helpers(count)
 
 
 def map_threads(
@@ -81,35 +102,47 @@ def map_threads(
     n_jobs: int | None = None,
     progress: str | None = None,
 ) -> list[Result]:
-    """Apply ``function`` to ``items`` on threads, in order. Ctrl-C drops the items not started.
+    """Apply ``function`` to ``items`` on threads, in order. ``progress`` names a bar for long work.
 
     The caller works too, and waits for no helper that has yet to begin. So short work costs little
-    more than a loop, and nested calls share the cores. ``progress`` names a bar for long work.
+    more than a loop, and nested calls share the cores. An error drops the items not started, and
+    Ctrl-C also those of nested calls.
     """
-    items, n_threads = list(items), thread_count(n_jobs)
-    queue = enumerate(items if progress is None else track(items, progress))
-    if min(n_threads, len(items)) < 2:
-        return [function(item) for _, item in queue]
+    items, n_threads, enclosing = list(items), thread_count(n_jobs), _enclosing_errors.get()
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
+    helpers: list[Future[None]] = []
+    queue = track(enumerate(items), progress or "", len(items), show=progress is not None)
     lock = threading.Lock()
 
-    def work() -> None:
-        place = -1
+    def work(before_each: Callable[[], None] = lambda: None) -> None:
+        _enclosing_errors.set((*enclosing, errors))
+        place = _INTERRUPT
         try:
             while not errors:
+                if enclosing and any(_INTERRUPT in outer for outer in enclosing):
+                    raise KeyboardInterrupt
+                before_each()
                 with lock:
                     if (task := next(queue, None)) is None:
                         return
                 place, item = task
                 results[place] = function(item)
         except BaseException as error:
-            errors[place if isinstance(error, Exception) else -1] = error
+            errors[place if isinstance(error, Exception) else _INTERRUPT] = error
 
-    pool = _helpers(os.getpid(), n_threads - 1)
-    helpers = [pool.submit(copy_context().run, work) for _ in items[1:n_threads]]
-    work()
-    wait([helper for helper in helpers if not helper.cancel()])
+    def recruit() -> None:
+        if (wanted := min(len(items), n_threads) - 1 - len(helpers)) > 0:
+            helpers.extend(_helpers(os.getpid(), n_threads - 1).start(work, wanted))
+
+    try:
+        copy_context().run(work, recruit)
+        if begun := [helper for helper in helpers if not helper.cancel()]:
+            wait(begun)
+    except KeyboardInterrupt as error:
+        errors[_INTERRUPT] = error
+    with lock:  # A traceback would keep the bar on the screen.
+        queue.close()
     if errors:
         raise errors[min(errors)]
     return results

@@ -1,7 +1,7 @@
 """Progress bars that appear only when work turns out to be long."""
 
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Sized
 from itertools import chain
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ _QUIET_SECONDS = 2.0
 
 def track(
     items: Iterable[Item], description: str, total: int | None = None, show: bool = True
-) -> Iterator[Item]:
+) -> Generator[Item, None, None]:
     """Yield ``items``, with a bar on standard error once two seconds have passed."""
     if total is None and isinstance(items, Sized):
         total = len(items)

@@ -1,7 +1,8 @@
 """Running folds on threads, in turn or on joblib's workers, under one progress bar."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +33,17 @@ def side_by_side(n_fits: int, n_bytes: int, n_jobs: int | None = None) -> int:
     return min(cores, room) if min(n_fits, room) >= cores / 2 else 1
 
 
+def on_threads(
+    function: Callable[[Any], Result], items: Iterable[Any], threads: int | None, bar: str | None
+) -> list[Result]:
+    """``map_threads`` for work that goes through scikit-learn."""
+    from bayes_fmri._runtime.kernels import map_threads
+
+    # scikit-learn swaps the warning filters, and overlapping threads may not put them back.
+    with nullcontext() if threads == 1 else one_blas_thread(), warnings.catch_warnings():
+        return map_threads(partial(_configured, get_config(), function), items, threads, bar)
+
+
 def run_all(
     function: Callable[[Any], Result],
     items: Sequence[Any],
@@ -41,15 +53,11 @@ def run_all(
     n_bytes: int = 0,
 ) -> list[Result]:
     """Apply ``function`` to each item, in order. Only with ``n_bytes`` may threads be used."""
-    function = partial(_configured, get_config(), function)
     threads = side_by_side(len(items), n_bytes)
     if threads > 1 and n_jobs is None and effective_n_jobs(None) == 1:
-        from bayes_fmri._runtime.kernels import map_threads
-
-        # scikit-learn swaps the warning filters, and overlapping threads may not put them back.
-        with one_blas_thread(), warnings.catch_warnings():
-            return map_threads(function, items, threads, description if progress else None)
-    results = Parallel(n_jobs, return_as="generator")(delayed(function)(item) for item in items)
+        return on_threads(function, items, threads, description if progress else None)
+    task = delayed(partial(_configured, get_config(), function))
+    results = Parallel(n_jobs, return_as="generator")(map(task, items))
     return list(track(results, description, len(items), progress))
 
 

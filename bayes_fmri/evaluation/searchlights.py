@@ -11,7 +11,7 @@ import xarray as xr
 from sklearn.base import clone, is_classifier
 
 from bayes_fmri._runtime.arrays import Array, Seed
-from bayes_fmri._runtime.kernels import blocks, map_threads
+from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.domains import domain_names
 from bayes_fmri.data.features import refuse_infinity
@@ -19,7 +19,7 @@ from bayes_fmri.data.labels import combine
 from bayes_fmri.evaluation.balanced import HeldOut
 from bayes_fmri.evaluation.local_decoders import as_local
 from bayes_fmri.evaluation.neighbourhoods import Neighbourhoods
-from bayes_fmri.evaluation.parallel import run_all, side_by_side
+from bayes_fmri.evaluation.parallel import on_threads, run_all, side_by_side
 from bayes_fmri.evaluation.scores import Scoring, Within, record
 from bayes_fmri.evaluation.splits import Split, Splitter
 from bayes_fmri.evaluation.task import DecodingTask, read_task, settings
@@ -214,7 +214,7 @@ def searchlight(
         fill = partial(_fill_from_one_fit, workflow, task, where)
         work = zip(splits, np.split(predicted, ends[:-1]), strict=True)
         at_once = threads if separately else side_by_side(len(splits), values.nbytes, threads)
-        map_threads(fill, work, at_once, "Folds" if progress else None)
+        on_threads(fill, work, at_once, "Folds" if progress else None)
     else:
         parts = blocks(len(where), _FITTED_AT_ONCE if atlas is None else 1)
         loop = partial(_fit_each, estimator, task, splits)
