@@ -12,6 +12,7 @@ from bayes_fmri.inference.choices import DEFAULT_CHOICES
 from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
 from bayes_fmri.models.estimators.sampling import _sampling
 from bayes_fmri.models.hierarchy.effects import Units
+from bayes_fmri.models.hierarchy.prior import FixedPrior
 from bayes_fmri.models.hierarchy.protocols import Rows
 from bayes_fmri.models.hierarchy.unit_density import UnitDensity
 from benchmarks.spatial import Brain
@@ -158,6 +159,46 @@ def test_loo_by_person_agrees_with_refitting_lda():
     scores = np.ravel(loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i)
     assert abs(scores.mean() - np.mean(refitted)) < stats.sem(scores)
     assert np.corrcoef(scores, refitted)[0, 1] > 0.8
+
+
+@pytest.mark.parametrize("effects", ["site/subject", "site + subject", None])
+def test_a_site_takes_its_people_with_it_however_their_nesting_was_stated(effects):
+    rng, subject = np.random.default_rng(0), np.repeat(np.arange(12), 3)
+    values = rng.normal(size=36) + 2 * rng.normal(size=12)[subject]
+    examples = values, {"subject": subject, "site": subject // 3}
+    model = HierarchicalNormal(effects=effects, prior=FixedPrior()).fit(*examples)  # No outliers.
+    result = model.sample(*examples, **ONE_DRAW | {"log_likelihood": "site"})
+    draw = result.posterior.isel(chain=0, draw=0)
+    tau, same = draw["tau"].to_series(), np.equal.outer(subject[:9], subject[:9])
+    covariance = (
+        draw["sigma"].item() ** 2 * np.eye(9) + tau["subject"] ** 2 * same + tau["site"] ** 2
+    )
+    expected = stats.multivariate_normal.logpdf(values[:9] - draw["mu"].item(), cov=covariance)
+    assert result.log_likelihood["observed"][0, 0, 0].item() == pytest.approx(expected)
+
+
+def test_a_person_who_lacks_the_chosen_features_is_not_scored():
+    data = plant((5,), 2, 3)
+    data.X[data.subject == 1, 0] = np.nan
+    examples = data.X, data.y, data.subject
+    result = HierarchicalGNB().fit(*examples).sample(*examples, features=[0], **ONE_DRAW)
+    assert result.log_likelihood["subject"].values.tolist() == [0, 2, 3, 4]
+
+
+@pytest.mark.parametrize("by", [True, "subject"])
+def test_a_few_gaps_hardly_move_the_scores_of_people_with_large_offsets(by):
+    rng, subject, y = np.random.default_rng(0), np.repeat(np.arange(12), 10), np.arange(120) % 2
+    X = rng.normal(size=(120, 4)) + rng.normal(size=(120, 1))
+    X += 20 * rng.normal(size=(12, 4))[subject]
+    scores = []
+    for values in X, np.where(rng.random(X.shape) < 0.02, np.nan, X):
+        model = HierarchicalLDA().fit(values, y, subject)
+        result = model.sample(values, y, subject, log_likelihood=by, draws=50, random_state=0)
+        each = result.log_likelihood["observed"].values.reshape(200, -1)
+        scores.append(
+            -special.logsumexp(-each, axis=0, b=1 / 200).sum() / np.isfinite(values).sum()
+        )
+    assert scores[1] == pytest.approx(scores[0], abs=0.05)
 
 
 @pytest.mark.parametrize(

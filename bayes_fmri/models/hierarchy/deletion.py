@@ -32,8 +32,9 @@ class Deletion(NamedTuple):
         columns = weight * np.hstack([*random, *fixed])
         sizes = [*design.sizes, design.n_fixed]
         precision = np.repeat([*np.exp(-system.prior.location), 1e-8], sizes)
-        values = weight * np.nan_to_num(rows.values / rows.units - system.prior.centre)
         fitting = np.linalg.solve(columns.T @ columns + np.diag(precision), columns.T)
+        values = weight * (rows.values / rows.units - system.prior.centre)
+        values = _without_gaps(values, columns, fitting)
         coefficients = fitting @ values
         residuals = values - columns @ coefficients
         root = np.vstack([residuals, np.sqrt(precision)[:, None] * coefficients])
@@ -55,3 +56,14 @@ class Deletion(NamedTuple):
         np.add.at(shares, self.units, self.residuals**2 / np.where(total > 0, total, 1.0))
         usual = shares.sum(axis=0) * sizes / sizes.sum()
         return np.asarray(np.maximum(1 - shares, 1e-6) / np.maximum(1 - usual, 1e-6))
+
+
+def _without_gaps(values: Array, columns: Array, fitting: Array) -> Array:
+    """With each missing value at its prediction from the rest, where it moves no coefficient."""
+    missing, filled = np.isnan(values), np.nan_to_num(values)
+    for feature in np.flatnonzero(missing.any(axis=0) & ~missing.all(axis=0)):
+        gaps = missing[:, feature]
+        spare = np.eye(gaps.sum()) - columns[gaps] @ fitting[:, gaps]
+        predicted = columns[gaps] @ (fitting @ filled[:, feature])
+        filled[gaps, feature] = np.linalg.solve(spare, predicted)
+    return np.asarray(filled)

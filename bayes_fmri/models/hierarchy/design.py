@@ -364,6 +364,11 @@ def origin_codes(statistics: CellStatistics) -> dict[tuple[str, ...], Array]:
     return {(name,): _codes(statistics, (name,)) for name in names}
 
 
+def level_codes(statistics: CellStatistics) -> dict[tuple[str, ...], Array]:
+    """Both of those."""
+    return origin_codes(statistics) | type_codes(statistics)
+
+
 def _codes(statistics: CellStatistics, columns: tuple[str, ...]) -> Array:
     seen: dict[object, int] = {}
     levels: Iterable[object]

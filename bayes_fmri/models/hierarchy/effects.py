@@ -14,9 +14,10 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.data.domains import domain_names
+from bayes_fmri.data.labels import is_nested
 from bayes_fmri.data.roles import role_of
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
-from bayes_fmri.models.hierarchy.design import LARGEST_Z, Component, origin_codes, type_codes
+from bayes_fmri.models.hierarchy.design import LARGEST_Z, Component, level_codes
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
@@ -57,27 +58,27 @@ class Effect:
 class Units(NamedTuple):
     """The people, or studies, that are left out in turn."""
 
-    columns: tuple[str, ...]  # the labels that identify one
     labels: list[Any]
     codes: Array  # (n_examples,) each one's position among the labels
+    nested: list[tuple[str, ...]]  # the domain types whose every level lies within one unit
 
     @classmethod
     def of(cls, statistics: CellStatistics, kind: str, rows: Rows) -> "Units":
         """The levels of the domain type ``kind`` that ``rows`` hold, under any of its names."""
-        types = type_codes(statistics) | origin_codes(statistics)
+        types = level_codes(statistics)
         named = [own for own in types if own[-1] == kind]
         named += [own for own in types if role_of(kind) and role_of(own[-1]) == role_of(kind)]
-        if not named or not types[named[0]].any():
-            names = [own[-1] for own, codes in types.items() if codes.any()]
+        if not named or not (of_domain := types[named[0]]).any():
+            names = [own[-1].strip("()") for own, codes in types.items() if codes.any()]
             raise ValueError(f"log_likelihood={kind!r} is not one of the domain types {names}.")
-        labels, codes = _level_names(statistics, named[0], types[named[0]]), types[named[0]]
-        if len(np.unique(codes[rows.domains])) < len(labels):
-            raise ValueError(f"log_likelihood={kind!r} needs examples of every {kind}.")
-        return cls(named[0], labels, codes[rows.domains])
+        labels = _level_names(statistics, named[0], of_domain)
+        held, codes = np.unique(of_domain[rows.domains], return_inverse=True)
+        nested = [columns for columns, levels in types.items() if is_nested(levels, of_domain)]
+        return cls([labels[level] for level in held], codes, nested)
 
     def owns(self, components: list[Component]) -> Array:
-        """Whether a unit takes each component's effects away with it."""
-        return np.array([c.columns[: len(self.columns)] == self.columns for c in components], bool)
+        """Whether a unit takes each component's effects away with it, as a site its people's."""
+        return np.array([component.columns in self.nested for component in components], bool)
 
 
 def _level_names(statistics: CellStatistics, columns: tuple[str, ...], levels: Array) -> list[Any]:

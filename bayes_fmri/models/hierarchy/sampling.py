@@ -139,8 +139,8 @@ class FitSampling:
             )
         if "domain" in self.fit.dims["mu"]:
             raise ValueError(f"method='individual' says nothing of a new {by}. Score trials.")
-        units = Units.of(self.fit.statistics, by, cast(Rows, self.rows))
-        if "cluster" in self.fit.dims and len(units.labels) < len(self.fit.statistics.domains):
+        units = Units.of(self.fit.statistics, by, rows := cast(Rows, self.rows))
+        if "cluster" in self.fit.dims and len(units.labels) < len(np.unique(rows.domains)):
             raise ValueError(f"log_likelihood={by!r} must name the domains that are clustered.")
         return units
 

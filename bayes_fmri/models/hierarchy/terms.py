@@ -7,7 +7,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.batch import ROW, RUN
-from bayes_fmri.models.hierarchy.design import Component, origin_codes, type_codes
+from bayes_fmri.models.hierarchy.design import Component, level_codes, origin_codes, type_codes
 from bayes_fmri.models.hierarchy.formula import CovariateKey, Formula, is_factor, term_of
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
@@ -30,7 +30,7 @@ def unit_of(statistics: CellStatistics) -> tuple[str, ...] | None:
 
 def cell_levels(statistics: CellStatistics, columns: tuple[str, ...]) -> Array:
     """Each cell's level of a domain type, or of a known study or site."""
-    codes = (origin_codes(statistics) | type_codes(statistics))[columns]
+    codes = level_codes(statistics)[columns]
     return np.repeat(codes, len(statistics.conditions))
 
 

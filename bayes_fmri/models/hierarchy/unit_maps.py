@@ -13,7 +13,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.labels import combine, is_nested
 from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis
-from bayes_fmri.models.hierarchy.design import origin_codes, type_codes
+from bayes_fmri.models.hierarchy.design import level_codes
 from bayes_fmri.models.hierarchy.formula import parts_of
 from bayes_fmri.models.hierarchy.population import Estimand
 from bayes_fmri.models.hierarchy.terms import cell_levels, unit_of, varying_within
@@ -54,7 +54,7 @@ def unit_maps(estimand: Estimand, known_noise: Array | None, name: str) -> UnitM
     first = np.unique(units, return_index=True)[1]
     places = [
         code[first // n_conditions]
-        for columns, code in (origin_codes(statistics) | type_codes(statistics)).items()
+        for columns, code in level_codes(statistics).items()
         if role_of(columns[-1]) in PLACES and columns != unit and code.max() + 1 < len(maps)
     ]
     blocks = combine(np.zeros(len(maps), np.intp), *places)
