@@ -174,7 +174,7 @@ def _label_table(
                 what += " (volumes of a run must be joined, as by nilearn.image.concat_imgs)"
             matched = match_rows(table, *own, what, find_column(table, choice.name))
         summary["Labels", "table(s) with a row per map"] += given is not None
-        summary["Left out", "row(s) for other images"] += len(table) - int((matched >= 0).sum())
+        summary["Left out", "row(s) for other images"] += len(table) - len(set(matched) - {-1})
         summary["Left out", "map(s) that no row picks"] += int((matched < 0).sum())
         found.append(with_places(table, name))
         rows.append(np.where(matched >= 0, matched + start, -1))

@@ -46,6 +46,7 @@ _RENAMED = {
 }
 _RENAMINGS = [(re.compile(old), new) for old, new in _RENAMED.items()]
 _ENTITY = re.compile(r"(?:^|_)([a-z]+)-([^_.]+)")
+_MOST_NESTED = 5  # Folders from a person's down to a map: sub-01/ses-1/func/run1.feat/stats.
 _GENERIC_FOLDER = re.compile(r"(?i)(fmriprep|xcp_?d).*|derivatives|sourcedata|bids|raw(data)?")
 
 
@@ -64,11 +65,10 @@ def entities(source: Any) -> dict[str, str]:
 
 @lru_cache(maxsize=2**16)
 def _entities(path: str) -> dict[str, str]:
-    name, *folders = reversed(path.split(os.sep)[-4:])  # noqa: PTH206 (far quicker than Path)
+    name, *folders = reversed(path.split(os.sep))  # noqa: PTH206 (far quicker than Path)
     found = dict(_ENTITY.findall(modern_name(name)))
-    for folder in folders:
-        if match := re.fullmatch(r"(sub|ses)-([^_.]+)", folder):
-            found.setdefault(match[1], match[2])
+    for folder in filter(is_bids_folder, folders[:_MOST_NESTED]):
+        found = {k: label for k, label in _ENTITY.findall(folder) if k in ("sub", "ses")} | found
     indices = [key for key in ("run", "echo", "chunk") if found.get(key, "").isdigit()]
     return found | {key: str(int(found[key])) for key in indices}
 
@@ -140,7 +140,8 @@ def _depth(file: Path) -> int:
 
 def dataset_folder(folder: Path) -> Path | None:
     """The folder that holds the ``sub-*`` folder that ``folder`` is, or is in."""
-    depths = (depth for depth, name in enumerate(folder.parts[:-4:-1]) if name.startswith("sub-"))
+    upwards = folder.parts[::-1][:_MOST_NESTED]
+    depths = (depth for depth, name in enumerate(upwards) if name.startswith("sub-"))
     return next((folder.parents[depth] for depth in depths), None)
 
 

@@ -90,7 +90,7 @@ class Layout:
         self, folder: Path, kinds: Sequence[tuple[str, ...]], select: Mapping[str, Any]
     ) -> list[Path]:
         """A folder's files, or those that a pipeline made from them."""
-        dataset = bids.dataset_folder(folder) or folder
+        dataset = (bids.is_bids_folder(folder.name) and bids.dataset_folder(folder)) or folder
         for endings in kinds:
             files = self._files(folder, endings)
             is_derived = any(map(bids.is_derived, files))
@@ -179,14 +179,14 @@ class Layout:
         return found[1:]
 
     def _one_version(self, paths: list[Path], folder: Path, select: Mapping[str, Any]) -> Any:
-        """Refuse a folder's files if they mix tasks, spaces or other versions."""
+        """Refuse a folder's files if they mix tasks, contrasts, spaces or other versions."""
         paths = self._without(_one_format, paths, "surface file(s), where there are volumes")
-        for key in ("task", *bids.VERSIONS):
+        for key in ("task", "contrast", *bids.VERSIONS):
             values = sorted({bids.entities(path).get(key) for path in paths}, key=str)
             if len(values) > 1 and key not in select:
                 example = next(value for value in values if value is not None)
                 raise FileError(
-                    f"{folder}: the runs differ in {key}: {values}. Choose with "
+                    f"{folder}: the files differ in {key}: {values}. Choose with "
                     f"select={{{key!r}: {example!r}}}."
                 )
         return paths

@@ -85,7 +85,7 @@ def read_maps(
     images : path, image, wildcard, folder, or a list of them
         Maps or stacks of maps. A folder gives its ``*_stat-effect_statmap`` files.
     table : path or DataFrame, optional
-        A row per map. Columns that name a file, subject, session or run say which one.
+        A row per map, or per person. Columns that name a file, subject, session or run say which.
     variances : "auto", None, or images in the order of ``images``
         "auto" takes those beside the maps: ``stat-variance`` for ``stat-effect``,
         ``effect_variance`` for ``effect_size``, or ``varcope`` for ``cope``. A value whose

@@ -200,6 +200,7 @@ def match_rows(
 ) -> Array:
     """The row of each map, where the files hold ``counts`` maps; -1 for one that is not wanted.
 
+    A roster, which lists each person once, serves all of a person's maps.
     With ``may_rename``, a table whose people are none of those in the names goes by order.
     """
     links: list[Link] = []
@@ -212,8 +213,13 @@ def match_rows(
             links.append(link)
     is_picked, volumes = _volumes(table, links)
     starts, found = np.cumsum([0, *counts]), np.full(sum(counts), -1)
-    for members, rows in grouped(links, len(table), len(sources)):
+    is_roster = {link.level for link in links} - {"study"} == {"subject"} and np.isnan(
+        volumes
+    ).all()
+    is_roster &= len(set(zip(*(link.rows for link in links), strict=True))) == len(table)
+    for members, own in grouped(links, len(table), len(sources)):
         maps = np.concatenate([np.arange(starts[n], starts[n + 1]) for n in members])
+        rows = own * len(maps) if is_roster else own
         picked = volumes[rows] - (0 if is_picked else volumes[rows].min(initial=1))
         is_valid = len(set(picked) & set(range(len(maps)))) == len(rows) > 0
         if is_valid and (is_picked or len(rows) == len(maps)):

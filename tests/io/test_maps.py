@@ -68,3 +68,33 @@ def test_variances_that_do_not_belong_are_refused(tmp_path):
     variances[1].unlink()
     with pytest.raises(ValueError, match=r"sub-2.*no variance map"):
         read_maps(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folder", ["sub-{}_run-{}.feat", "sub-{}/run{}.feat", "sub-{}/ses-1/func/run{}.feat"]
+)
+def test_the_runs_of_one_person_are_known_by_their_folders(tmp_path, folder):
+    for study, person, run in np.ndindex(2, 2, 2):
+        save(tmp_path / "ab"[study] / folder.format(person, run) / "stats/cope1.nii.gz", 1)
+    index = read_maps(tmp_path / "**/cope1.nii.gz").X.index
+    assert index.get_level_values("subject").tolist() == ["sub-0", "sub-0", "sub-1", "sub-1"] * 2
+    assert index.get_level_values("study").tolist() == list("aaaabbbb")
+
+
+def test_the_contrasts_of_a_folder_are_not_mixed(tmp_path):
+    for person, number in np.ndindex(2, 2):
+        save(tmp_path / f"sub-{person}_contrast-c{number}_stat-effect_statmap.nii.gz", 1 + number)
+    with pytest.raises(ValueError, match=r"differ in contrast.*select="):
+        read_maps(tmp_path)
+    assert read_maps(tmp_path, select={"contrast": "c1"}).X.mean(axis=1).tolist() == [2, 2]
+
+
+def test_a_row_per_person_serves_all_of_their_maps(tmp_path):
+    for person, visit in np.ndindex(2, 2):
+        save(tmp_path / f"sub-{person}_ses-{visit}_stat-effect_statmap.nii.gz", 1)
+    table = pd.DataFrame({"participant_id": ["sub-1", "sub-7", "sub-0"], "age": [31, 37, 30]})
+    maps = read_maps(tmp_path, table)
+    assert maps.table["age"].tolist() == [30, 30, 31, 31]
+    assert maps.summary.as_dict()["Left out"] == ["1 row for other images"]
+    with pytest.raises(ValueError, match="1 rows for 2"):
+        read_maps(tmp_path, table.iloc[[0, 0, 2]])
