@@ -66,6 +66,7 @@ def run(
         estimator.fit(trials.X, trials.y)
     if is_scored:
         splits = {"leave_out": leave_out, "cv": folds, "n_permutations": permutations}
+        splits["n_jobs"] = n_jobs and 1  # Each fit takes all the threads that were allowed.
         shown += [_score(estimator, trials, results.folder, random_state=seed, **splits)]
     estimator.save(saved := results.folder / "model.nc")
     results.record["fingerprints"] = [*map(fingerprint, [saved, *results.record["inputs"]])]

@@ -56,7 +56,7 @@ def run(
             (folder / "probabilities.png").write_bytes(figures.matrix(by_trial, "").png)
     write_tsv(table, folder / "predictions.tsv")
     if labelled and (is_classifier(estimator) or plan.labels.dtype.kind in "iuf"):
-        _report_held_out(table, plan, model, is_regressor(estimator), folder)
+        _report_held_out(table, plan, model, estimator, folder)
 
 
 def _predict(estimator: Any, X: pd.DataFrame, subjects: str | None, adapt: bool) -> Any:
@@ -76,7 +76,7 @@ def _predict(estimator: Any, X: pd.DataFrame, subjects: str | None, adapt: bool)
 
 
 def _report_held_out(
-    table: pd.DataFrame, plan: Plan, model: Path, regresses: bool, folder: Path
+    table: pd.DataFrame, plan: Plan, model: Path, estimator: Any, folder: Path
 ) -> None:
     """Score the trials of the images that, by the record beside the model, did not train it."""
     trained = set(read_record(model.parent).get("fingerprints", ()))
@@ -87,6 +87,12 @@ def _report_held_out(
     new = table[np.repeat(is_new, [len(part) for part in plan.parts])]
     if len(new) < len(table):
         log.info("Not scoring %d trials of the training images", len(table) - len(new))
+    if not (regresses := is_regressor(estimator)):
+        is_known = new["label"].astype(str).isin(list(map(str, estimator.classes_)))
+        if unknown := new["label"][~is_known].tolist():
+            why = f"whose {plan.labels.name} is no class of the model, such as {unknown[0]!r}"
+            log.info("Not scoring %d trials %s", len(unknown), why)
+        new = new[is_known]
     if new.empty:
         return
     truth, predicted = (

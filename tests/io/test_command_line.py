@@ -124,10 +124,17 @@ def test_predict_scores_only_what_did_not_train_the_model(study, tmp_path):
     printed = run("predict", model, folder, "-o", tmp_path / "old")
     assert "training images" in printed and "Accuracy" not in printed
     assert not (tmp_path / "old/confusion.png").exists()
-    new = make.fmriprep(tmp_path / "new", ["09"], seed=100)
-    assert "on held-out trials" in run("predict", model, new, "-o", tmp_path / "fresh")
     moved = shutil.copy(model, tmp_path)
     assert "may be on training data" in run("predict", moved, folder, "-o", tmp_path / "moved")
+
+
+def test_predict_scores_only_the_classes_of_the_model(study, tmp_path):
+    folder = make.fmriprep(tmp_path / "new", ["09"], seed=100)
+    for path in tmp_path.rglob("*events.tsv"):
+        make.write_table(make.events().replace(LABELS | {"house": "chair"}), path)
+    printed = run("predict", study[1] / "model.nc", folder, "-o", tmp_path / "out")
+    assert "Accuracy 1.000, on held-out trials" in printed
+    assert "Not scoring 8 trials whose trial_type" in printed
 
 
 @pytest.mark.parametrize("digits", [0, 2])
