@@ -69,7 +69,9 @@ def add_groups(page: Page, groups: pd.DataFrame, scans: Scans | None) -> None:
     larger = groups[groups["size"] > 2]
     top = (larger if len(larger) else groups).head(_MOST_GROUPS)
     caption = f"The best-supported {'groups of three or more' if len(larger) else 'pairs'}."
-    fractions = pd.Series(top["fraction"].to_numpy(), group_names(top))
+    # Long names are shortened, so only the numbers may tell two groups apart.
+    names = [f"{row}: {name}" for row, name in zip(top.index, group_names(top), strict=True)]
+    fractions = pd.Series(top["fraction"].to_numpy(), names)
     expected = top["expected"] * top["fraction"] / top["support"] if test else None
     caption += " A mark is the support that the surrogates give." * bool(test)
     picture = figures.bars(
@@ -87,7 +89,7 @@ def add_groups(page: Page, groups: pd.DataFrame, scans: Scans | None) -> None:
         table["static |r|"] = weakest
         caption += " Static |r| is that of a group's weakest pair over whole scans"
         caption += f" (in {_MOST_SCANS} of them)." if len(scans) > _MOST_SCANS else "."
-    page.add(CONNECTIVITY, Listing(caption, table.reset_index(drop=True)))
+    page.add(CONNECTIVITY, Listing(caption, table.rename_axis("group")))
     sizes = groups.groupby("size")["fraction"].agg(groups="size", highest_fraction="max")
     page.add(CONNECTIVITY, Listing("Groups by their number of regions.", sizes))
     if scans is not None and scans.n_regions <= _MOST_REGIONS and (groups["size"] == 2).any():
