@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,9 @@ from bayes_fmri.data.domains import Effects
 from bayes_fmri.data.groupings import Target
 from bayes_fmri.data.labels import combine, is_nested, require
 from bayes_fmri.data.roles import PLACES, named, role_of
+
+# A label whose groups are larger on average is a trait, such as a medication, and no family.
+_LARGEST_FAMILY = 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Cohort:
     covariates: Array  # (rows, columns)
     design: StudyDesign  # Of the rows.
     strata: Array  # (rows,) the blocks within which the design permutes
+    families: list[Array]  # (rows,) for each label that may name families
     paired: bool
 
     @classmethod
@@ -78,9 +82,7 @@ class Cohort:
         labels = who.labels(table, by, names)
         people, places = labels["subject"].to_numpy(), labels.pop("scanner").to_numpy()
         kept = ~_constant_in(people, outcome)
-        paired = not Target(outcome, True).hardly_varies_within(people)
-        # A few people who were measured again do not make a number one that varies within people.
-        paired &= bool(levels) or 2 * len(set(people[kept])) > people.max()
+        paired = _is_paired(people, outcome, kept, bool(levels))
         rows = combine(people, pd.factorize(outcome)[0]) if paired else people
         if paired and not kept.all():
             warnings.warn(
@@ -101,16 +103,13 @@ class Cohort:
         # What a person has throughout, such as a family, may also tie people together.
         lasting = [name for name in labels if is_nested(people, pd.factorize(labels[name])[0])]
         labels = labels[lasting].iloc[first].reset_index(drop=True)
-        design = StudyDesign.read(
-            y=Target(outcome, True) if not levels else outcome > 0.5,
-            domains=labels.assign(run=labels.index) if paired else labels,
-            effects="subject",
-        )
-        strata = combine(np.zeros(len(first), np.intp), *(one.codes for one in design.blocks))
+        target = Target((outcome > 0.5).astype(np.intp) if levels else outcome, not levels)
+        labels = labels.assign(run=labels.index) if paired else labels
+        design, strata, families = _read_design(labels, target)
         # Blocks cannot hold a place that changes within a person, so it is adjusted for.
         changing = np.unique(places[~_constant_in(people, places)])
         adjusted = average @ np.hstack([numbers.to_numpy(float), places[:, None] == changing])
-        cohort = cls(pooling, outcome, levels, adjusted, design, strata, bool(paired))
+        cohort = cls(pooling, outcome, levels, adjusted, design, strata, families, paired)
         cohort._check(by, names)
         return cohort
 
@@ -173,12 +172,20 @@ class Cohort:
         freedom = (counts - 1).clip(0).sum(axis=0) - sum(unit.any(axis=0) for unit in basis)
         return without_fit(values), freedom
 
-    def shuffled(self, outcome: Array, rng: np.random.Generator) -> Array:
-        """People's slopes differ, so beyond two rows each, whole people change sign instead."""
-        people = self.design.subjects
+    def shuffled(self, outcome: Array, count: int, rng: np.random.Generator) -> Array:
+        """``count`` null outcomes in each way that people may be exchangeable; (rows, draws).
+
+        Relatives are alike, and so whole families also change sign. People's slopes differ, so
+        beyond two rows each, whole people change sign and are not permuted.
+        """
+        people, flipped, draws = self.design.subjects, self.families, []
         if 1 < people.max() + 1 < len(people) / 2:
-            return np.asarray(outcome * rng.choice([-1, 1], people.max() + 1)[people])
-        return np.asarray(outcome[self.design.permutation(rng)])
+            flipped = [people, *flipped]
+        else:
+            draws = [outcome[self.design.permutation(rng)] for _ in range(count)]
+        for groups in flipped:
+            draws += [outcome * rng.choice([-1, 1], groups.max() + 1)[groups] for _ in range(count)]
+        return np.column_stack(draws)
 
 
 def read_outcome(
@@ -195,6 +202,29 @@ def read_outcome(
     if len(chosen) != 2 or len(set(chosen) & set(present)) != 2:
         raise ValueError(f"levels must name two of the labels in {by!r}, which are {present[:10]}.")
     return chosen, values.isin(chosen).to_numpy()
+
+
+def _is_paired(people: Array, outcome: Array, varies: Array, has_levels: bool) -> bool:
+    """Whether the outcome varies within more people than could be compared with each other."""
+    others = outcome[~varies][np.unique(people[~varies], return_index=True)[1]]
+    n_between = min(others.sum(), (1 - others).sum()) if has_levels else len(others)
+    is_common = len(set(people[varies])) > n_between
+    return bool(is_common and not Target(outcome, True).hardly_varies_within(people))
+
+
+def _read_design(labels: pd.DataFrame, target: Target) -> tuple[StudyDesign, Array, list[Array]]:
+    """The design, its strata, and the small groups of people in which the outcome runs.
+
+    A label of unknown name may be a unit but no block, or a score that goes with the outcome
+    would be adjusted for unasked.
+    """
+    design = StudyDesign.read(y=target, domains=labels, effects="subject")
+    others = {one.name: one.codes for one in design.groupings if role_of(one.name) is None}
+    others = {name: others[name] for name in others if name not in (u.name for u in design.units)}
+    design = replace(design, labels={k: v for k, v in design.labels.items() if k not in others})
+    strata = combine(design.codes(), *(one.codes for one in design.blocks))
+    small = (one for one in others.values() if np.bincount(one)[one].mean() <= _LARGEST_FAMILY)
+    return design, strata, [one for one in small if target.differs_between(one, strata)]
 
 
 def _constant_in(groups: Array, values: Array) -> Array:

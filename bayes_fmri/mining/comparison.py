@@ -120,8 +120,8 @@ def permutation_test(
     residuals, (slopes, own, n_rows, freedom) = _fit(cohort, values, correction.n_jobs)
     rng = np.random.default_rng(correction.random_state)
     outcome = cohort.residuals(cohort.outcome[:, None])[0][:, 0]
-    draws = [cohort.shuffled(outcome, rng) for _ in range(correction.n_permutations)]
-    outcomes = cohort.residuals(np.column_stack([outcome, *draws]))[0]
+    draws = cohort.shuffled(outcome, correction.n_permutations, rng)
+    outcomes = cohort.residuals(np.column_stack([outcome, draws]))[0]
     outcomes = np.ascontiguousarray(outcomes.T / np.abs(outcome).max(), np.float32)
     squares = _squares(cohort, values, residuals, kinds, correction.n_jobs)
     graph, is_nbs = Neighbours.from_edges(edges), correction.control == "nbs"
@@ -158,7 +158,8 @@ def permutation_test(
     columns = {"difference" if cohort.levels else "slope": slopes, "t": as_t(own)}
     if is_nbs:
         columns["network"] = correction.networks(as_t(statistics(slice(1), plain)[0]), graph)
-    return columns | {"p_corrected": corrected_p(next(evidence(slice(1))), maxima)}
+    observed, ways = next(evidence(slice(1))), maxima.reshape(-1, correction.n_permutations)
+    return columns | {"p_corrected": np.max([corrected_p(observed, way) for way in ways], axis=0)}
 
 
 def ranked_table(

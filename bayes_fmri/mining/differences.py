@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import fields
 from itertools import product
 from typing import Any
 
@@ -114,6 +115,8 @@ def compare_support(
     """
     correction = Correction(control, edge_threshold, n_permutations, random_state, n_jobs)
     check_count("n_surrogates", n_surrogates, 1)
+    if unknown := sorted(search.keys() - {field.name for field in fields(Query)}):
+        raise TypeError(f"compare_support got an unexpected keyword argument {unknown[0]!r}.")
     scans = as_scans(scans)
     levels, known = read_outcome(scans.metadata, by, levels)
     scans = scans[known]
@@ -202,8 +205,8 @@ def compare_networks(
 ) -> pd.DataFrame:
     """Find the networks of edges that differ between two labels, or follow a number.
 
-    The unit is the person, whose scans are pooled. If ``by`` varies within people, the test
-    permutes it within each person; otherwise it permutes people within each site.
+    The unit is the person, whose scans are pooled. If ``by`` mostly varies within people, the
+    test permutes it within each person; otherwise it permutes people within each site.
 
     Parameters
     ----------
@@ -283,7 +286,8 @@ def _edge_values(connectomes: Any) -> tuple[Array, int]:
         n_regions = values.shape[1]
         first, second = np.triu_indices(n_regions, 1)
         values, lower = values[:, first, second], values[:, second, first]
-        if not np.allclose(values, lower, atol=0, rtol=1e-3, equal_nan=True):
+        rounding = 1e-5 * np.abs(values).max(initial=0, where=np.isfinite(values))
+        if not np.allclose(values, lower, atol=rounding, rtol=1e-3, equal_nan=True):
             raise ValueError("The matrices must be symmetric. Average each with its transpose.")
     return np.where(np.isfinite(values), values, np.nan), n_regions
 

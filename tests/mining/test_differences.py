@@ -265,6 +265,40 @@ def test_a_few_repeat_visits_leave_a_number_between_people():
     assert table["slope"][0] == pytest.approx(np.polyfit(means["score"], means["edge"], 1)[0])
 
 
+def test_a_few_changed_diagnoses_leave_it_between_people_but_dropouts_do_not():
+    matrices, people = connectomes(30, 2, np.random.default_rng(0)), np.arange(30) % 24
+    converted = {"subject": people, "y": (people % 2 == 1) ^ (np.arange(30) > 27)}
+    assert not compare_networks(matrices, "y", converted, n_permutations=9).attrs["paired"]
+    with pytest.warns(UserWarning, match="18 of 24 people have only one value"):
+        table = compare_networks(matrices, "y", {"subject": people, "y": np.arange(30) > 23})
+    assert table.attrs["paired"]
+
+
+def test_columns_that_were_not_named_are_not_adjusted_for():
+    rng, ill = np.random.default_rng(0), np.arange(80) % 2
+    matrices = connectomes(80, 3, rng) + 1.5 * ill[:, None, None]
+    about = pd.DataFrame(rng.integers(4, size=(80, 40))).add_prefix("answer").assign(y=ill)
+    about["medication"] = ill * (rng.random(80) < 0.6)
+    about["symptoms"] = rng.integers(20, size=80) + 10 * ill
+    plain, found = (
+        compare_networks(matrices, "y", one, random_state=0) for one in (about[["y"]], about)
+    )
+    pd.testing.assert_frame_equal(
+        *(t.set_index("regions").sort_index() for t in (plain, found)), atol=0.01
+    )
+
+
+def test_rounding_is_no_asymmetry():
+    matrices = connectomes(8, 3, np.random.default_rng(0))
+    matrices[0, [0, 1], [1, 0]] = 1e-8, -1e-8
+    assert len(compare_networks(matrices, "y", {"y": range(8)}, n_permutations=9)) == 3
+
+
+def test_a_misspelt_argument_is_refused_also_without_a_search():
+    with pytest.raises(TypeError, match="'covariate'"):
+        compare_support(simulate_scans(4).scans, "diagnosis", groups=[(0, 1)], covariate="age")
+
+
 def rejects(matrices, about, **options):
     options = {"control": "fwe", "n_permutations": 19, "random_state": 0, "n_jobs": 1} | options
     return compare_networks(matrices, "y", about, **options)["p_corrected"].min() <= 0.05
@@ -280,10 +314,11 @@ def test_covariates_and_families_make_no_difference():
         results.append([
             rejects(moved, about, covariates="motion", control="tfce"),
             rejects(alike, {"y": family % 2, "family": family}),
+            rejects(alike, {"y": (family % 2 == 1) ^ (np.arange(48) % 9 == 0), "family": family}),
             rejects(moved, about, control="tfce"),
             rejects(alike, {"y": family % 2}),
         ])  # fmt: skip
-    assert [at_most_nominal(each, 0.05) for each in np.transpose(results)] == [1, 1, 0, 0]
+    assert [at_most_nominal(each, 0.05) for each in np.transpose(results)] == [1, 1, 1, 0, 0]
 
 
 def test_a_small_noisy_group_own_slopes_and_a_new_scanner_make_no_difference():
