@@ -7,6 +7,7 @@ import pandas as pd
 from sklearn.utils.validation import validate_data
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri.data.arguments import feature_positions
 from bayes_fmri.data.scans import Scans
 
 _FLOATS = [np.float64, np.float32]
@@ -98,19 +99,11 @@ def feature_names(estimator: Any) -> Array:
 
 def select_features(names: Array, features: Any) -> Array:
     """Column numbers for ``features``: ``None``, a slice, a mask, numbers or names."""
-    positions = np.arange(len(names))
     if features is None or isinstance(features, slice):
-        return positions[features or slice(None)]
-    wanted = np.atleast_1d(np.asarray(features))
+        return np.arange(len(names))[features or slice(None)]
+    chosen = wanted = np.atleast_1d(np.asarray(features))
     if wanted.dtype.kind in "USO":
         chosen = np.asarray(pd.Index(names).get_indexer(wanted))
         if (chosen < 0).any():
             raise ValueError(f"features has unknown names: {wanted[chosen < 0][:5].tolist()}.")
-    else:
-        try:
-            chosen = positions[wanted] if wanted.size else positions[:0]
-        except IndexError as error:
-            raise ValueError(f"features does not fit the {len(names)} features: {error}") from None
-    if not 0 < len(chosen) == len(np.unique(chosen)):
-        raise ValueError("features must name at least one feature, and each only once.")
-    return chosen
+    return feature_positions(chosen if chosen.size else [], len(names))

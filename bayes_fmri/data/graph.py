@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
+from bayes_fmri.data.arguments import feature_positions
 
 # The most axes along which a neighbour may differ: it shares a face, an edge or a corner.
 _AXES_MOVED = {6: 1, 18: 2, 26: 3}
@@ -213,7 +214,7 @@ class Graph:
 
     def subgraph(self, features: Any) -> Graph:
         """The graph of ``X[:, features]``, for positions or a boolean mask of the nodes."""
-        nodes = node_positions(features, len(self))
+        nodes = feature_positions(features, len(self))
         voxels, coords = (None if one is None else one[nodes] for one in (self.voxels, self.coords))
         return replace(
             self, adjacency=self.adjacency[nodes][:, nodes], voxels=voxels, coords=coords
@@ -252,17 +253,6 @@ def _read_mask(mask: Any) -> tuple[Array, Array]:
     if not inside.any():
         raise ValueError("The mask is empty: none of its voxels is non-zero.")
     return inside, affine
-
-
-def node_positions(features: Any, n_nodes: int) -> Array:
-    """Node numbers from positions, a slice or a boolean mask."""
-    try:
-        nodes: Array = np.arange(n_nodes)[features]
-    except IndexError as error:
-        raise ValueError(f"features must pick from the {n_nodes} nodes: {error}") from None
-    if nodes.ndim != 1 or not len(nodes) or len(np.unique(nodes)) < len(nodes):
-        raise ValueError("features must list at least one node, and none twice.")
-    return nodes
 
 
 def _natural_pairs(points: Array) -> Array:

@@ -11,7 +11,8 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.data.graph import Graph, node_positions
+from bayes_fmri.data.arguments import feature_positions
+from bayes_fmri.data.graph import Graph
 
 # Ward's merges are decided on this many random projections of the rows.
 _SKETCH_ROWS = 64
@@ -123,7 +124,7 @@ class Parcels:
 
     def subgraph(self, features: Any) -> Parcels:
         """The parcels of ``X[:, features]``, for positions or a boolean mask of the features."""
-        nodes = node_positions(features, len(self))
+        nodes = feature_positions(features, len(self))
         graph = None if self.graph is None else self.graph.subgraph(nodes)
         if self.labels is None:
             return Parcels(None, graph, min(self.n_parcels, len(nodes)))
