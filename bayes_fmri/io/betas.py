@@ -25,8 +25,8 @@ from bayes_fmri.io.labels import (
     with_levels,
     with_places,
 )
-from bayes_fmri.io.layout import pair
 from bayes_fmri.io.matching import file_link, match_rows
+from bayes_fmri.io.pairing import pair
 from bayes_fmri.io.space import Space
 from bayes_fmri.io.tables import find_column, number_columns, read_table, with_types, without_codes
 

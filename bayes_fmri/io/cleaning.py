@@ -14,7 +14,8 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.arguments import check_choice
 from bayes_fmri.io import bids
 from bayes_fmri.io.files import FileError, Summary, is_path, name_of, naming
-from bayes_fmri.io.layout import Layout, pair
+from bayes_fmri.io.layout import Layout
+from bayes_fmri.io.pairing import pair
 from bayes_fmri.io.tables import are_codes, column_key, find_column, number_columns, read_table
 
 _MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")

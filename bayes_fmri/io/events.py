@@ -14,8 +14,9 @@ from bayes_fmri.data.roles import id_key
 from bayes_fmri.io import bids
 from bayes_fmri.io.files import FileError, Summary, as_list, is_path, name_of, naming
 from bayes_fmri.io.labels import Selection
-from bayes_fmri.io.layout import Layout, distinctive_words, pair, path_words
+from bayes_fmri.io.layout import Layout
 from bayes_fmri.io.matching import Link, find_links, going_by, grouped, positions
+from bayes_fmri.io.pairing import distinctive_words, pair, path_words
 from bayes_fmri.io.tables import column_key, find_column, number_columns, read_table, without_codes
 
 FSL_COLUMNS = ["0", "1", "2"]

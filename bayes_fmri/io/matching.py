@@ -213,10 +213,7 @@ def match_rows(
             links.append(link)
     is_picked, volumes = _volumes(table, links)
     starts, found = np.cumsum([0, *counts]), np.full(sum(counts), -1)
-    is_roster = {link.level for link in links} - {"study"} == {"subject"} and np.isnan(
-        volumes
-    ).all()
-    is_roster &= len(set(zip(*(link.rows for link in links), strict=True))) == len(table)
+    is_roster = np.isnan(volumes).all() and _lists_people_once(links)
     for members, own in grouped(links, len(table), len(sources)):
         maps = np.concatenate([np.arange(starts[n], starts[n + 1]) for n in members])
         rows = own * len(maps) if is_roster else own
@@ -232,6 +229,12 @@ def match_rows(
             )
         found[maps] = rows
     return found
+
+
+def _lists_people_once(links: list[Link]) -> bool:
+    people = list(zip(*(link.rows for link in links), strict=True))
+    is_by_person = {link.level for link in links} - {"study"} == {"subject"}
+    return is_by_person and len(set(people)) == len(people)
 
 
 def _volumes(table: pd.DataFrame, links: list[Link]) -> tuple[bool, Array]:

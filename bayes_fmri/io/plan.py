@@ -20,8 +20,9 @@ from bayes_fmri.io.files import FileError, Summary
 from bayes_fmri.io.images import Image
 from bayes_fmri.io.labels import Selection, as_index, describe_images, per_file
 from bayes_fmri.io.layout import Layout
+from bayes_fmri.io.masks import build_space, read_mask, without_empty_regions
 from bayes_fmri.io.runs import Run, plan_run, tabulate_runs
-from bayes_fmri.io.space import FILL, Space, build_space, read_mask, without_empty_regions
+from bayes_fmri.io.space import FILL, Space
 
 
 @dataclass(frozen=True)

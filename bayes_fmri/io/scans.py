@@ -29,11 +29,13 @@ from bayes_fmri.io.delimited import TINY_BYTES, all_nan
 from bayes_fmri.io.files import FileError, Summary, is_path, map_files, name_of, naming
 from bayes_fmri.io.images import Image, is_image
 from bayes_fmri.io.labels import per_file
-from bayes_fmri.io.layout import Layout, pair
+from bayes_fmri.io.layout import Layout
+from bayes_fmri.io.masks import build_space
+from bayes_fmri.io.pairing import pair
 from bayes_fmri.io.participants import join_participants
 from bayes_fmri.io.regions import ScansFromFiles, Series, all_regions, line_up
 from bayes_fmri.io.series import ORIENTATIONS, at_even_steps, read_series
-from bayes_fmri.io.space import FILL, Space, build_space
+from bayes_fmri.io.space import FILL, Space
 from bayes_fmri.io.tables import are_codes, find_column
 from bayes_fmri.io.timing import Clock, listed_times, repetition_time
 

@@ -14,8 +14,8 @@ from bayes_fmri.data.scans import Scans
 from bayes_fmri.io.cleaning import Preprocessing
 from bayes_fmri.io.files import abridged
 from bayes_fmri.io.labels import LEVELS
-from bayes_fmri.io.layout import distinctive_words
 from bayes_fmri.io.maps import EffectMaps
+from bayes_fmri.io.pairing import distinctive_words
 from bayes_fmri.io.space import Space
 from bayes_fmri.plotting.maps import Canvas
 from bayes_fmri.reports import figures
