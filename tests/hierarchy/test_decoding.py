@@ -79,6 +79,13 @@ def test_noisy_subjects_count_for_less():
     assert_allclose(model.theta_.values[subject, y, 0], mean, atol=1e-3)
 
 
+def test_rows_of_shares_are_not_taken_for_repeats_of_each_other():
+    shares, model = np.random.default_rng(0).dirichlet(np.ones(3), 12), HierarchicalNormal()
+    for rows in np.split(shares, range(5, 12)):
+        model.partial_fit(rows)
+    assert model.summary()["examples"] == 12
+
+
 def test_partial_fit_reaches_the_batch_estimates_and_survives_a_bad_batch():
     X, y, subject = naive.simulate(0)
     model = HierarchicalNormal()

@@ -231,7 +231,8 @@ class CellStatistics:
         """A digest that is the same for the same examples in any order."""
         digest = hashlib.sha256(repr((self.domains, self.conditions.tolist())).encode())
         for array in (self.counts, self.means, self.squares):
-            mantissas, exponents = np.frexp(array.sum(axis=2))
+            # Features weigh unequally, since shares, ranks and counts often have the same sum.
+            mantissas, exponents = np.frexp(array @ (2 + np.sin(np.arange(array.shape[2]))))
             digest.update(mantissas.round(9).tobytes() + exponents.tobytes())
         return digest.hexdigest()
 
