@@ -177,6 +177,16 @@ def test_a_site_takes_its_people_with_it_however_their_nesting_was_stated(effect
     assert result.log_likelihood["observed"][0, 0, 0].item() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("labels", [["subject", "group"], ["group"]])
+def test_one_map_a_person_is_not_predicted_from_that_persons_own_effect(labels):
+    table = {"subject": np.arange(30), "group": np.repeat(["a", "b"], 15)}
+    examples = np.random.default_rng(0).normal(size=30), {name: table[name] for name in labels}
+    model = HierarchicalNormal(formula="group").fit(*examples)
+    scores = model.sample(*examples, draws=50, random_state=0).log_likelihood["observed"]
+    assert scores["trial"].values.tolist() == [*range(30)]
+    assert scores.mean().item() == pytest.approx(stats.norm.logpdf(examples[0]).mean(), abs=0.1)
+
+
 def test_a_person_who_lacks_the_chosen_features_is_not_scored():
     data = plant((5,), 2, 3)
     data.X[data.subject == 1, 0] = np.nan

@@ -76,6 +76,22 @@ class Units(NamedTuple):
         nested = [columns for columns, levels in types.items() if is_nested(levels, of_domain)]
         return cls([labels[level] for level in held], codes, nested)
 
+    @classmethod
+    def of_lone_examples(cls, statistics: CellStatistics, rows: Rows) -> "Units | None":
+        """The examples, if each has effects that no other shares, as with one map a person."""
+        n_domains, n_rows = len(statistics.domains), len(rows.domains)
+        nested = [
+            own
+            for own, codes in level_codes(statistics).items()
+            if codes.max() + 1 == n_domains > 1
+        ]
+        has_repeats = (
+            statistics.squares.any() or np.count_nonzero(statistics.cell_counts) > n_domains
+        )
+        if not nested or has_repeats or len(np.unique(rows.domains)) < n_rows:
+            return None
+        return cls(rows.trials.tolist(), np.arange(n_rows), nested)
+
     def owns(self, components: list[Component]) -> Array:
         """Whether a unit takes each component's effects away with it, as a site its people's."""
         return np.array([component.columns in self.nested for component in components], bool)

@@ -123,7 +123,10 @@ class FitSampling:
         """Of each trial under each draw, or of each level of the domain type ``by``."""
         assert self.rows is not None
         if by is not None:
-            return self._by_unit(posterior, by)
+            return self._by_unit(posterior, self.units(by), by)
+        # Given an effect that only it informs, an example is predicted from itself.
+        if self._scores_units and (lone := Units.of_lone_examples(self.fit.statistics, self.rows)):
+            return self._by_unit(posterior, lone, "trial")
         if not self._has_direct_checks:
             return log_density(self._model, posterior, ["observed"])["observed"]
         grid = grid_draws(_flatten(posterior), self.fit, len(self.features))
@@ -132,13 +135,11 @@ class FitSampling:
 
     def units(self, by: str) -> Units:
         """The levels of the domain type ``by``, if the model can score a new one."""
-        if callable(self.choices.likelihood) or self.mean_hook:
+        if not self._scores_units:
             raise ValueError(
-                f"log_likelihood={by!r} cannot tell which variables of a mean_hook, or of a "
-                f"likelihood given as a function, a new {by} would lack. Score trials instead."
+                "A mean_hook, a likelihood given as a function and method='individual' say "
+                f"nothing of a new {by}, so log_likelihood={by!r} cannot be had. Score trials."
             )
-        if "domain" in self.fit.dims["mu"]:
-            raise ValueError(f"method='individual' says nothing of a new {by}. Score trials.")
         units = Units.of(self.fit.statistics, by, rows := cast(Rows, self.rows))
         if "cluster" in self.fit.dims and len(units.labels) < len(np.unique(rows.domains)):
             raise ValueError(f"log_likelihood={by!r} must name the domains that are clustered.")
@@ -158,6 +159,12 @@ class FitSampling:
         return self.explicit_model()
 
     @property
+    def _scores_units(self) -> bool:
+        """Whether it is known which variables a new domain would lack, and what their prior is."""
+        is_custom = callable(self.choices.likelihood) or self.mean_hook is not None
+        return not is_custom and "domain" not in self.fit.dims["mu"]
+
+    @property
     def _is_scale_mixture(self) -> bool:
         """Whether, given a weight for each value, the model is the linear, normal one."""
         return self.choices.likelihood in ("normal", "student_t") and self.mean_hook is None
@@ -173,8 +180,8 @@ class FitSampling:
         """Whether each feature has a model of its own, with one noise SD."""
         return type(self.posterior) is EffectsPosterior and self.fit.dims["sigma"] == ("feature",)
 
-    def _by_unit(self, posterior: xr.Dataset, by: str) -> xr.DataArray:
-        rows, units, draws = cast(Rows, self.rows), self.units(by), _flatten(posterior)
+    def _by_unit(self, posterior: xr.Dataset, units: Units, by: str) -> xr.DataArray:
+        rows, draws = cast(Rows, self.rows), _flatten(posterior)
         is_bounded = self.choices.likelihood == "bounded"
         values = self.posterior.log_likelihood_by(units, draws, rows, is_bounded)
         coords = {name: posterior[name].values for name in ("chain", "draw")} | {by: units.labels}

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln, log_ndtr, logsumexp, softmax
+from scipy.special import gammaln, log_ndtr, logsumexp
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import blocks
@@ -212,8 +212,10 @@ def _allow_outliers(mean: Array, covariance: Array, shares: Array, reach: Array)
         shrink = 1 / np.maximum(1 + variance * (1 / variances - 1), 1e-300)
         each = np.append(np.log1p(-shares[k]), np.log(shares[k]) + log_masses)
         each = each + (np.log(shrink / variances) + own**2 / variance * (shrink - 1)) / 2
-        gain += logsumexp(each, axis=-1)
-        change = np.vecdot(softmax(each, axis=-1), shrink)[..., None] - 1
+        # SciPy's logsumexp and softmax would take most of the time.
+        masses = np.exp(each - (top := each.max(axis=-1))[..., None])
+        gain += top + np.log(total := masses.sum(axis=-1))
+        change = (np.vecdot(masses, shrink) / total)[..., None] - 1
         along = covariance[..., k] / variance
         mean = mean + change * own * along
         covariance = covariance + (change * variance * along)[..., None] * along[..., None, :]
