@@ -173,7 +173,9 @@ def test_a_voxel_without_values_or_with_one_is_not_known_exactly(spatial, sigma)
     assert np.isnan(maps["mean"][0])
     assert not (maps["sd"] == 0).any()
     for predicted in model.predict(table, return_std=True):
-        assert (np.isnan(predicted) == (np.arange(27) == 0)).all()
+        assert np.isnan(predicted[:, 0]).all()
+        assert np.isnan(predicted[1:, 1]).all() == (spatial is None)  # One value has no slope.
+        assert np.isfinite(predicted[:, 2:]).all()
 
 
 def test_known_errors_let_no_single_voxel_set_the_design():

@@ -191,3 +191,27 @@ def test_three_groups_variances_are_integrated_as_on_a_dense_grid():
     log_weights = log_prior[:, None] - 3.5 * np.log(variances).sum(axis=1) - df / 2 * np.log(total)
     variance = softmax(log_weights, axis=0) * variances[:, :2].sum(axis=1) / 8 * total / (df - 2)
     assert_allclose(model.contrast("group[b]")["sd"], variance.sum(axis=0) ** 0.5, rtol=0.02)
+
+
+@pytest.mark.parametrize("prior", ["empirical", "flat"])
+def test_what_needs_a_level_that_a_voxel_lacks_is_nan_there(prior):
+    group = np.repeat(["a", "b", "c"], 20)
+    table = {"subject": np.arange(60) // 2, "group": group}
+    maps = np.random.default_rng(0).normal(np.repeat([0, 5, 10], 20), 0.3, (3, 60)).T
+    maps[group == "c", 0] = maps[group == "a", 1] = np.nan
+    model = HierarchicalNormal(formula="group", prior=prior).fit(maps, table)
+    assert_allclose(model.beta_, [[5, np.nan, 5], [np.nan, np.nan, 10]], atol=0.3)
+    for values in model.mu_, model.mu_sd_, model.theta_[0], model.contrast("group")["f"]:
+        assert np.isnan(values).values.tolist() == [True, True, False]
+    mean, sd = model.predict({"subject": [99], "group": ["c"]}, return_std=True)
+    assert_allclose([mean[0], sd[0]], [[np.nan, 10, 10], [np.nan, 0.3, 0.3]], atol=0.15)
+
+
+def test_a_new_person_is_predicted_with_the_spread_of_their_own_group():
+    group = np.repeat(["control", "patient"], [40, 20])
+    maps = (
+        np.random.default_rng(0).normal(size=(60, 50)) * np.where(group == "patient", 3, 1)[:, None]
+    )
+    model = HierarchicalNormal(formula="group").fit(maps, {"subject": range(60), "group": group})
+    sd = model.predict({"subject": [98, 99], "group": ["patient", "control"]}, return_std=True)[1]
+    assert_allclose(sd.mean(axis=1), [3, 1], rtol=0.1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from bayes_fmri._runtime.arrays import Array, Seed
@@ -167,16 +168,22 @@ class Contrasts:
         return system, estimand.on_coefficients(system, new_sites)
 
     def _population(self, name: str, needs: str = "") -> "xr.DataArray":
-        """``theta``, ``mu``, ``beta`` or an SD of theirs: with ``spatial=``, the adaptive one."""
+        """``theta``, ``mu``, ``beta`` or an SD of theirs: with ``spatial=``, the adaptive one.
+
+        Otherwise it is NaN where a feature lacks a class or level that it depends on.
+        """
         if self.spatial is not None:
             like = self._estimate(name.removesuffix("_sd"), needs)
             values = cast("SpatialFit", self.means_fit_).population(name)
             return like.copy(data=values.reshape(like.shape).copy())
         estimate, fit = self._estimate(name, needs), self.means_fit_
-        if name.startswith("beta") and fit.statistics.counts.shape[2] > 1:
-            is_known = FixedTerms(fit.statistics, fit.basis).estimable_slopes()
-            return estimate.where(is_known.reshape(estimate.shape))
-        return estimate
+        if fit.statistics.counts.shape[2] == 1:
+            return estimate
+        n_classes, n_slopes = len(fit.statistics.conditions), len(fit.basis.names)
+        known = FixedTerms(fit.statistics, fit.basis).estimable(np.eye(n_classes + n_slopes))
+        if name.startswith("beta"):
+            return estimate.where(self._axes().label(known[n_classes:], ("covariate", "feature")))
+        return estimate.where(self._axes().label(known[:n_classes], ("condition", "feature")))
 
     def _population_system(self, estimand: Estimand) -> System:
         return estimand.system(self.prior, self._known_noise, self.n_jobs)

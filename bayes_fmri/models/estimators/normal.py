@@ -26,6 +26,7 @@ from bayes_fmri.models.hierarchy.covariates import spanning
 from bayes_fmri.models.hierarchy.design import Component
 from bayes_fmri.models.hierarchy.formula import Formula
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
 from bayes_fmri.models.hierarchy.population import Estimand
 from bayes_fmri.models.hierarchy.prior import FixedPrior
 from bayes_fmri.models.hierarchy.protocols import MeansFit
@@ -180,17 +181,22 @@ class HierarchicalNormal(HierarchicalModel):
         batch = self._read_labels(np.empty((size, 0)), None, domains, reset=False)
         rows, new = self._locate(batch)
         fit, moments = self.means_fit_, self.statistics_.covariates
+        covariates = self._standard_covariates(batch)
         units = np.concatenate([self.domain_units_, np.ones(len(new))])[rows, None]
-        if isinstance(fit, MarginalFit) and moments and fit.system.design.sloped:
-            mean, sd = fit.at_covariates(new, rows, batch.covariates_for(moments.keys))
+        if isinstance(fit, MarginalFit) and moments:
+            mean, sd = fit.at_covariates(new, rows, batch.covariates_for(moments.keys), self.n_jobs)
         else:
             fit = fit if self.spatial is None else self.spatial_.adapted
             predictive = fit.predictive(new, self.n_jobs)
-            mean = predictive.mean[rows, 0] + self._standard_covariates(batch) @ predictive.slopes
+            mean = predictive.mean[rows, 0] + covariates @ predictive.slopes
             spread = np.where(predictive.noise > 0, predictive.spread[rows, 0], 0.0)
             sd = np.sqrt(spread * predictive.noise)
         shape = (size, *self._axes().shape(("feature",)))
-        units = np.where(self.statistics_.pooled.count > 0, units, np.nan)
+        is_known = self.statistics_.pooled.count > 0
+        if self.spatial is None and fit.statistics.counts.shape[2] > 1:
+            weights = np.column_stack([np.ones(size), covariates])
+            is_known = FixedTerms(fit.statistics, fit.basis).estimable(weights)
+        units = np.where(is_known, units, np.nan)
         mean, sd = ((units * a).reshape(shape) for a in (mean, sd))
         return (mean, sd) if return_std else mean
 

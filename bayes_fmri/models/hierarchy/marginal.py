@@ -167,23 +167,37 @@ class MarginalFit(SystemFit):
         return Predictive(mean, spread, noise, slopes)
 
     def at_covariates(
-        self, new_domains: list[Label], domains: Array, covariates: Array
+        self, new_domains: list[Label], domains: Array, covariates: Array, n_jobs: int | None
     ) -> tuple[Array, Array]:
         """The mean of some examples of the first class, and the SD of a further one.
 
         ``domains`` counts the fitted domains and then the new ones. ``covariates`` is raw.
         """
-        wider = replace(self, system=self.system.with_empty(new_domains))
-        design, pattern = wider.system.design, wider.system.pattern
-        coefficients, covariance = wider._conditional()
-        columns = [design.slopes.standardize(covariates), self.basis.standardize(covariates)]
-        values = np.column_stack([*columns, np.ones(len(domains))])[:, pattern.values]
+        moments = np.empty((2, len(domains), self.statistics.n_features))
+        groups = self.system.variance_group_at(covariates)
+        for group in np.unique(groups):
+            at, wider = groups == group, self.system.with_empty(new_domains, group)
+            moments[:, at] = replace(self, system=wider)._at(domains[at], covariates[at], n_jobs)
+        return moments[0], moments[1]
+
+    def _at(self, domains: Array, covariates: Array, n_jobs: int | None) -> Array:
+        design, pattern = self.system.design, self.system.pattern
+        columns = [own.standardize(covariates) for own in (design.slopes, self.basis) if own.names]
+        values = np.column_stack([*columns, np.ones(len(domains))]).T[pattern.values, :, None]
         cells = domains * design.n_conditions
-        mean, spread = np.empty((2, len(cells), self.statistics.n_features))
-        for row, (cell, own) in enumerate(zip(cells, values, strict=True)):
-            mean[row] = own @ coefficients[pattern.terms[cell]] + self.system.prior.centre
-            spread[row] = 1 + np.tensordot(np.outer(own, own), covariance[pattern.slots[cell]])
-        return mean, np.sqrt(spread * self.solution.noise)
+        mean, spread = moments = np.ones((2, len(cells), self.statistics.n_features))
+
+        def add_terms(block: slice) -> None:
+            coefficients, covariance = self.select(block)._conditional()
+            mean[:, block] = self.system.prior.centre[block]
+            for a, value in enumerate(values):
+                mean[:, block] += value * coefficients[pattern.terms[cells, a]]
+                for b, other in enumerate(values):
+                    spread[:, block] += value * other * covariance[pattern.slots[cells, a, b]]
+
+        self.system.map_features(add_terms, 1, n_jobs)
+        np.sqrt(np.maximum(spread, 1) * self.solution.noise, out=spread)
+        return moments
 
     def _conditional(self) -> tuple[Array, Array]:
         """Given the variances: every coefficient's mean, and their covariances on the pattern."""

@@ -20,6 +20,7 @@ from bayes_fmri.models.hierarchy.formula import (
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
 _MEAN = re.compile(r"mean\(((?:[^()]|\([^()]*\))*=[^()]*)\)")
+_RIDGE, _MOST_UNSEEN = 1e-12, 1e-6
 
 
 @dataclass(frozen=True)
@@ -51,26 +52,35 @@ class FixedTerms:
                 found.setdefault(name, []).append(level)
         return found
 
-    def estimable_slopes(self) -> Array:
-        """Which slopes a feature's own examples determine; shape (n_slopes, 1 or n_features).
+    def estimable(self, weights: Array) -> Array:
+        """Whether a feature's own examples determine each row of ``weights``, which are on the
+        class means and the standardised slopes; of shape (n_rows, 1 or n_features).
 
-        Missing values may leave a feature without a level of a factor, or without its reference.
+        Missing values may leave a feature without a class, or without a level of a factor.
         """
-        moments, counts, matrix = (
-            self.statistics.covariates,
+        counts, moments, matrix = (
             self.statistics.counts,
+            self.statistics.covariates,
             self.basis.matrix,
         )
-        assert moments is not None
-        means = (matrix.T @ moments.means).reshape(*counts.shape[:2], matrix.shape[1], -1)
-        weights = counts[:, :, None]
-        means -= (weights * means).sum(axis=0) / np.maximum(weights.sum(axis=0), 1e-300)
-        scatter = np.einsum("dcaf,dcbf->fab", weights * means, means)
-        scatter += matrix.T @ moments.scatter.sum(axis=0).transpose(2, 0, 1) @ matrix
-        ridge = 1e-10 * counts.sum(axis=(0, 1))[:, None, None] + 1e-150
+        on_classes, on_slopes = np.hsplit(weights, [counts.shape[1]])
+        has_classes = ~((on_classes != 0) @ ~counts.any(axis=0))
+        if moments is None:
+            return has_classes
+        # Each cell counts once, or a very precise one would pass for the only one.
+        present = (counts > 0)[:, :, None]
+        means = matrix.T @ moments.means - self.basis.offset[:, None]
+        means = means.reshape(*counts.shape[:2], *means.shape[1:])
+        centres = (present * means).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
+        gaps, per_count = present * (means - centres), 1 / np.where(counts > 0, counts, np.inf)
+        within = np.einsum(
+            "cpqf,cf->fpq", moments.scatter, per_count.reshape(len(moments.scatter), -1)
+        )
+        scatter = np.einsum("dcaf,dcbf->fab", gaps, gaps) + matrix.T @ within @ matrix
         # This is the projection on the directions in which the columns do not vary.
-        unseen = np.linalg.inv(scatter / ridge + np.eye(matrix.shape[1]))
-        return np.asarray(unseen.diagonal(axis1=1, axis2=2).T < 1e-4)
+        unseen = np.linalg.inv(scatter / (_RIDGE * len(moments.means)) + np.eye(matrix.shape[1]))
+        needed = on_slopes - on_classes @ centres.transpose(2, 0, 1)
+        return np.asarray(has_classes & (np.vecdot(needed @ unseen, needed).T < _MOST_UNSEEN))
 
     def aliases(self, text: str) -> dict[str, Array]:
         """The intercept, reference levels, products in any order, and the means in ``text``."""

@@ -191,8 +191,7 @@ def integrate_contrast(
         below = (nodes.weights * np.where(t > 0, tail, 1 - tail)).sum(axis=0)
         sd = np.where(np.isinf(inflation), np.inf, np.sqrt(second.sum(axis=0)))
         moments[:, block] = mean, sd, above, below
-        is_vague = variance.min(axis=0) > _UNSEEN_VARIANCE * np.sum(contrast**2)
-        unseen[block] |= is_vague & prior.varying[block] & (system.statistics.counts.shape[2] > 1)
+        unseen[block] |= _rests_on_prior(system, contrast, nodes) & prior.varying[block]
 
     system.map_features(integrate, 16, n_jobs)
     if prior.flat_power:
@@ -208,19 +207,21 @@ def integrate_contrast(
 def integrate_joint(system: System, contrast: Array, n_jobs: int | None) -> tuple[Array, Array]:
     """For rows of weights on the coefficients: F, and the posterior mass beyond zero's contour."""
     rule, baseline = _contrast_rule(system), _baseline(system, contrast)
-    out = np.empty((2, len(baseline)))
+    out, unseen = np.empty((2, len(baseline))), _unseen(system, contrast) | ~system.prior.varying
 
     @np.errstate(all="ignore")
     def integrate(block: slice) -> None:
         nodes = rule(block, contrast)
         means = nodes.mean + baseline[block]
+        unseen[block] |= _rests_on_prior(system, contrast, nodes)
+        nodes.variance[:, unseen[block]] = np.eye(len(contrast))  # Theirs may be singular.
         distance = np.vecdot(means, np.linalg.solve(nodes.variance, means[..., None])[..., 0])
         ratio = distance / (len(contrast) * nodes.noise)
         tail = special.fdtrc(len(contrast), np.minimum(nodes.df, 1e6), ratio)
         out[:, block] = (nodes.weights * [ratio, tail]).sum(axis=1)
 
     system.map_features(integrate, 16, n_jobs)
-    out[:, _unseen(system, contrast) | ~system.prior.varying] = np.nan
+    out[:, unseen] = np.nan
     return out[0], out[1]
 
 
@@ -252,6 +253,13 @@ def _unseen(system: System, contrast: Array) -> Array:
     lone = statistics.pooled.count <= np.maximum(prior.used_df, 1) * np.isfinite(prior.noise_df)
     used = _on_classes(system, contrast).any(axis=0)
     return np.asarray(lone | ~statistics.counts.any(axis=0)[used].all(axis=0))
+
+
+def _rests_on_prior(system: System, contrast: Array, nodes: Nodes) -> Array:
+    """The features of a block whose missing values leave some row of the contrast undetermined."""
+    least = nodes.variance.diagonal(axis1=2, axis2=3).min(axis=0)
+    is_vague = (least > _UNSEEN_VARIANCE * np.sum(contrast**2, axis=1)).any(axis=1)
+    return np.asarray(is_vague & (system.statistics.counts.shape[2] > 1))
 
 
 def _normalized(log_weights: Array, unbounded: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri._runtime.kernels import map_threads, shares
 from bayes_fmri.data.domains import Label
-from bayes_fmri.models.hierarchy.covariates import CovariateBasis
+from bayes_fmri.models.hierarchy.covariates import CovariateBasis, group_means
 from bayes_fmri.models.hierarchy.design import Component, Design, Pattern
 from bayes_fmri.models.hierarchy.elimination import Equations
 from bayes_fmri.models.hierarchy.prior import FixedPrior, Prior
@@ -140,13 +140,25 @@ class System:
         tails = self.tails and self.tails._replace(scales=self.tails.scales[:, features].copy())
         return replace(self, statistics=statistics, prior=prior, tails=tails)
 
-    def with_empty(self, domains: list[Label]) -> "System":
-        """With further domains that have no examples, in the largest group and with no outlier."""
+    def variance_group_at(self, covariates: Array) -> Array:
+        """The group of people that each row of raw covariates describes."""
+        moments, counts = self.statistics.covariates, self.statistics.counts
+        if moments is None or not self.design.variance_groups:
+            return np.zeros(len(covariates), np.intp)
+        groups = next(iter(self.design.variance_groups.values()))
+        count, means, _ = moments.of_fullest(counts)
+        gaps = covariates[:, None] - group_means(means, count, groups)
+        return np.asarray((abs(gaps) @ ~moments.vary_within(counts, groups)).argmin(axis=1))
+
+    def with_empty(self, domains: list[Label], group: int | None = None) -> "System":
+        """With further domains that have no examples or outliers, in ``group`` or the largest."""
         statistics, old = self.statistics.with_empty(domains), self.design
         design = Design.build(statistics, old.n_covariates, old.components)
         groups = {}
         for index, own in old.variance_groups.items():
-            of_level = np.full(design.sizes[index], np.bincount(own).argmax())
+            of_level = np.full(
+                design.sizes[index], np.bincount(own).argmax() if group is None else group
+            )
             of_level[old.levels[:, index]] = own
             groups[index] = of_level[design.levels[:, index]]
         design = replace(design, variance_groups=groups, group_names=old.group_names)
