@@ -13,7 +13,7 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.domains import Effects
 from bayes_fmri.data.groupings import Target
-from bayes_fmri.data.labels import combine, is_nested, require
+from bayes_fmri.data.labels import combine, is_nested, ranks_within, require
 from bayes_fmri.data.roles import PLACES, named, role_of
 
 # A label whose groups are larger on average is a trait, such as a medication, and no family.
@@ -29,16 +29,17 @@ class Who:
     effects: str | None
 
     def labels(self, metadata: pd.DataFrame, by: str, covariates: list[str]) -> pd.DataFrame:
-        """Each scan's ``subject``, ``site``, ``scanner`` and other groupings.
+        """Each scan's ``subject``, ``site``, ``scanner``, ``session`` and other groupings.
 
         Its ``scanner`` is where it was made, and its ``site`` the set of all the person's scanners.
+        Sessions count from zero within each person.
         """
         given = {"subject": self.person, "site": None if self.within == "site" else self.within}
         table = metadata.assign(**{k: require(metadata, n) for k, n in given.items() if n})
         effects = self.effects or ("subject" if self.person and not self.within else None)
         ids = [*named(table, "subject")[:1], *(Effects.parse(effects).columns if effects else ())]
-        places = named(table, *PLACES)
-        known = {name: require(table, name) for name in [*ids, *places]}
+        places, sessions = named(table, *PLACES), named(table, "session")[:1]
+        known = {name: require(table, name) for name in [*ids, *places, *sessions]}
         known = known if ids else known | {"subject": np.arange(len(table))}
         design = StudyDesign.read(domains=known, effects=effects)
         places = ["site"] if given["site"] else [n for n in places if self.within and n != by]
@@ -48,7 +49,8 @@ class Who:
         sites = np.unique(visited, axis=0, return_inverse=True)[1].ravel()[people]
         taken = {by, *covariates, *ids, *given.values()}
         others = [name for name in table if name not in taken and role_of(name) is None]
-        return table[others].assign(subject=people, site=sites, scanner=own)
+        visits = ranks_within(people, design.codes(*sessions))
+        return table[others].assign(subject=people, site=sites, scanner=own, session=visits)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class Cohort:
                 )
         outcome = (table[by] == levels[0] if levels else table[by]).to_numpy(float)
         labels = who.labels(table, by, names)
-        people, places = labels["subject"].to_numpy(), labels.pop("scanner").to_numpy()
+        people = labels["subject"].to_numpy()
+        places, visits = (labels.pop(name).to_numpy() for name in ("scanner", "session"))
         kept = ~_constant_in(people, outcome)
         paired = _is_paired(people, outcome, kept, bool(levels))
         rows = combine(people, pd.factorize(outcome)[0]) if paired else people
@@ -98,6 +101,12 @@ class Cohort:
         )
         average = pooling[:, scans] / pooling.sum(axis=1)[:, None]
         numbers = pd.get_dummies(table[names].infer_objects()) if names else table[[]]
+        nuisance = [numbers.to_numpy(float)]
+        # Blocks cannot hold a place that changes within a person, so it is adjusted for.
+        nuisance.append(places[:, None] == np.unique(places[~_constant_in(people, places)]))
+        if paired and levels and _is_crossover(people, visits, outcome):
+            nuisance.append(visits[:, None])
+        adjusted = average @ np.hstack(nuisance)
         first = np.unique(rows, return_index=True)[1]
         outcome = outcome[first] if paired else np.round(average @ outcome, 12)
         # What a person has throughout, such as a family, may also tie people together.
@@ -106,9 +115,6 @@ class Cohort:
         target = Target((outcome > 0.5).astype(np.intp) if levels else outcome, not levels)
         labels = labels.assign(run=labels.index) if paired else labels
         design, strata, families = _read_design(labels, target)
-        # Blocks cannot hold a place that changes within a person, so it is adjusted for.
-        changing = np.unique(places[~_constant_in(people, places)])
-        adjusted = average @ np.hstack([numbers.to_numpy(float), places[:, None] == changing])
         cohort = cls(pooling, outcome, levels, adjusted, design, strata, families, paired)
         cohort._check(by, names)
         return cohort
@@ -210,6 +216,15 @@ def _is_paired(people: Array, outcome: Array, varies: Array, has_levels: bool) -
     n_between = min(others.sum(), (1 - others).sum()) if has_levels else len(others)
     is_common = len(set(people[varies])) > n_between
     return bool(is_common and not Target(outcome, True).hardly_varies_within(people))
+
+
+def _is_crossover(people: Array, visits: Array, outcome: Array) -> bool:
+    """Whether each visit has one of two outcomes, and a quarter of people or more start with each.
+
+    With fewer, it is a study of before and after, and adjusting for the order leaves no power.
+    """
+    starters = [len(set(people[(visits == 0) & (outcome == level)])) for level in (0, 1)]
+    return is_nested(combine(people, visits), outcome) and 4 * min(starters) >= sum(starters)
 
 
 def _read_design(labels: pd.DataFrame, target: Target) -> tuple[StudyDesign, Array, list[Array]]:

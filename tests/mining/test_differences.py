@@ -288,6 +288,15 @@ def test_columns_that_were_not_named_are_not_adjusted_for():
     )
 
 
+@pytest.mark.parametrize(("n_swapped", "difference"), [(5, 0), (1, -4.5)])
+def test_a_crossover_is_adjusted_for_its_order(n_swapped, difference):
+    person, visit = np.indices((20, 2)).reshape(2, -1)
+    matrices = connectomes(40, 2, np.random.default_rng(0)) / 10 + 5 * visit[:, None, None]
+    about = {"subject": person, "visit": visit, "y": visit ^ (person < n_swapped)}
+    table = compare_networks(matrices, "y", about, n_permutations=9)
+    assert table["difference"][0] == pytest.approx(difference, abs=0.2)
+
+
 def test_rounding_is_no_asymmetry():
     matrices = connectomes(8, 3, np.random.default_rng(0))
     matrices[0, [0, 1], [1, 0]] = 1e-8, -1e-8
