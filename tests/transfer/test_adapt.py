@@ -9,7 +9,7 @@ from sklearn.base import is_classifier
 from sklearn.linear_model import LogisticRegression
 
 from bayes_fmri import cross_validate, learning_curve, load
-from bayes_fmri.models import HierarchicalLDA
+from bayes_fmri.models import DomainMixture, HierarchicalLDA
 from tests.contract.estimators import SETTINGS, make
 from tests.saving.test_round_trip import differences
 
@@ -112,12 +112,32 @@ def test_weak_classes_tell_sessions_from_runs_of_one_class_as_long(offset, stren
     assert adapted > centred / 2
 
 
-def test_many_batches_do_not_multiply_the_error_of_a_small_training_set():
+@pytest.mark.parametrize("name", ["lda", "factor-classifier"])
+def test_many_batches_do_not_multiply_the_error_of_a_small_training_set(name):
+    """At least half of what centring gains is left, whichever three people trained the model."""
     for seed in range(0, 60, 10):
         train, y = rows(3, [0, 1, 2] * 2, seed)
-        model, (X, y) = HierarchicalLDA().fit(train, y), rows(60, [0, 1, 2] * 2, seed + 1)
+        model, (X, y) = make(name).fit(train, y), rows(60, [0, 1, 2] * 2, seed + 1)
         centred = X - X.groupby("subject").transform("mean") + train.mean()
-        assert model.adapt(X).score(X, y) > model.score(centred, y) - 0.03
+        assert model.adapt(X).score(X, y) > (model.score(centred, y) + model.score(X, y)) / 2
+
+
+@pytest.mark.parametrize("baseline", [0.0, 0.7])
+def test_new_people_are_adapted_to_their_own_cluster(baseline):
+    rng = np.random.default_rng(0)
+    means = 0.5 * rng.normal(size=(3, 2, 40)) + baseline * rng.normal(size=(3, 1, 40))
+
+    def people(first, classes):
+        person = np.repeat(np.arange(18), len(classes))
+        y = (np.tile(classes, 18) + person) % 2
+        X = means[person % 3, y] + 0.3 * rng.normal(size=(18, 40))[person]
+        index = pd.Index(first + person, name="subject")
+        return pd.DataFrame(X + rng.normal(size=X.shape), index), y
+
+    model = DomainMixture().fit(*people(0, [0, 1] * 8))
+    assert model.n_clusters_ == 3
+    for X, y in (people(100, [0, 1] * 8), people(100, [0] * 6)):
+        assert model.adapt(X).score(X, y) > model.score(X, y) - 0.01
 
 
 def test_sessions_and_single_classes_may_come_together():

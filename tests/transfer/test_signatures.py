@@ -88,6 +88,20 @@ def test_own_voxels_gain_from_a_shared_geometry(tmp_path):
     assert found.table.loc["individual", "gain"] > 0
 
 
+def test_own_voxels_have_common_class_priors():
+    rng = np.random.default_rng(0)
+    y = {"s1": np.repeat([0, 1], [30, 10]), "s2": np.repeat([0, 1], [10, 30])}
+    y["s3"] = np.tile([0, 1, 2], 10)
+    X = {key: rng.normal(size=(len(own), 12)) for key, own in y.items()}
+    model = HierarchicalLDA().fit(X, y)
+    np.testing.assert_allclose(model.class_prior_, 1 / 3)
+    found = model.predict_proba({key: rng.normal(size=(200, 12)) for key in ("s1", "s2")})
+    for own in found.values():
+        np.testing.assert_allclose(own.mean(axis=0), [0.5, 0.5, 0], atol=0.05)
+    with pytest.raises(ValueError, match="S1"):
+        model.partial_fit({"S1": X["s1"]}, {"S1": y["s1"]})
+
+
 def test_mappings_that_do_not_fit_are_refused():
     X, y = own_voxels(2, 0)
     model = HierarchicalLDA().fit({"s0": X["s0"]}, {"s0": y["s0"]})

@@ -47,6 +47,19 @@ def test_a_study_predicts_among_its_own_conditions(name, conditions, tmp_path):
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.parametrize("others", [[], ["xy"]])
+def test_a_condition_that_few_studies_ran_is_not_rare_in_those(name, others):
+    def study(label, n_people, conditions):
+        return make_study(label, n_people, conditions, own=False, n_features=12, effect=0.0)
+
+    small, rest = study("B", 30, "abc"), [study(own, 4, own) for own in others]
+    train = join(study("A", 30, "ab"), people(small, 0, 4), *rest)
+    model, X = getattr(models, name)(**NESTED).fit(*train), people(small, 4, 30)[0]
+    for one in (model, model.adapt(X)):
+        np.testing.assert_allclose(one.predict_proba(X).mean(axis=0)[:3], 1 / 3, atol=0.06)
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_any_site_can_meet_any_diagnosis(name):
     rng, site = np.random.default_rng(0), np.repeat(["a", "b", "c"], 30)
     y = np.where(np.arange(90) % 2, "control", np.where(site == "a", "adhd", "autism"))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import logsumexp
 
 from bayes_fmri._runtime.arrays import Array, evenly
 from bayes_fmri.data.design import StudyDesign
@@ -29,6 +30,8 @@ _MOST_EXAMPLES = 100
 _USUAL_FRACTION = 0.7
 # An offset along the classes counts once its square is this many times its variance.
 _CAUTION = 4.0
+# The variance of domains' offsets over the noise's, if training has not told.
+USUAL_OFFSET_RATIO = 0.4
 
 
 class Signature(NamedTuple):
@@ -40,8 +43,14 @@ class Signature(NamedTuple):
     variance: Array  # (n_features,) within a domain, over all classes; zero if unknown
     separation: float  # that of ``Calibration``, in log odds
     most_of_a_class: float  # the most examples that a training domain had of one class
-    offset_ratio: float = 0.4  # the variance of the training domains' offsets, over the noise's
-    n_trained: float = 500.0  # examples
+    offset_ratio: float = USUAL_OFFSET_RATIO  # as the training domains had it
+
+    def misfit(self, values: Array) -> float:
+        """The negative log likelihood of examples as they are, up to a constant."""
+        used = self.variance > 0
+        values, variance = values[:, used], self.variance[used]
+        squares = [np.nansum((values - mean[used]) ** 2 / variance, axis=1) for mean in self.means]
+        return -float(logsumexp(-np.transpose(squares) / 2, axis=1, b=self.shares).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,18 +113,19 @@ def _effects(columns: tuple[str, ...]) -> Effects:
 
 
 def learn_shifts(
-    batches: Iterable[tuple[Array, Signature]], has_one_class: bool
+    batches: Iterable[tuple[Array, Signature]], has_one_class: bool, n_trained: float
 ) -> tuple[Array, Array]:
     """The offsets and scales of ``Adaptation``, from each domain's examples and signature.
 
     With ``has_one_class``, as for a person's diagnosis, a domain's examples all have the same.
+    ``n_trained`` counts the decoder's training examples.
     """
     domains = [_Domain(*batch) for batch in batches]
     offsets, scales = np.zeros((len(domains), len(domains[0].centre))), np.ones(len(domains))
     if shown := {place: own for place, own in enumerate(domains) if own.n_examples}:
         priors = [prior_of_kinds(d.n_examples, d.most, has_one_class) for d in shown.values()]
         candidates = [own.candidates for own in shown.values()]
-        found = posterior_of_shares(candidates, np.array(priors), domains[0].n_trained)
+        found = posterior_of_shares(candidates, np.array(priors), n_trained)
         for (place, own), chances in zip(shown.items(), found, strict=True):
             offsets[place], scales[place] = own.shift(chances)
     return offsets, scales
@@ -128,7 +138,7 @@ class _Domain:
         self.means, self.usual = signature.means, signature.shares
         self.centre, self.most = self.usual @ self.means, signature.most_of_a_class
         values = values[~np.isnan(values).all(axis=1)]
-        self.n_examples, self.n_trained = len(values), signature.n_trained
+        self.n_examples = len(values)
         if not self.n_examples:
             return
         self.mean, gaps, self.counts = _about_their_mean(values - self.centre)

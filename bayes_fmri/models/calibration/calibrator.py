@@ -48,8 +48,6 @@ class Calibration:
     new_steps : ndarray of shape (n_types,)
     slopes : ndarray of shape (n_covariates, n_classes)
         How the scores of left-out examples of one class followed their covariates.
-    doubt : float
-        The weight that the class priors keep beside the result.
     separation : float
         By how much a left-out example's score for its own class led its average one, before the
         sharpness; zero if that is not known.
@@ -64,7 +62,6 @@ class Calibration:
     typical_size: float = 1.0
     new_steps: Array = field(default_factory=lambda: np.empty(0))
     slopes: Array = field(default_factory=lambda: np.empty((0, 0)))
-    doubt: float = 0.0
     separation: float = 0.0
     length_weight: float = 0.0
 
@@ -152,14 +149,6 @@ class Calibration:
         if self.slopes.size and scores.covariates is not None:
             total = total - scores.covariates @ self.slopes
         return np.asarray(self.sharpness(scores.novelty, scores.sizes)[..., None] * total)
-
-    def log_probabilities(self, scores: ClassScores, priors: Array) -> Array:
-        """Each class's log probability, (..., n_examples, n_classes)."""
-        with np.errstate(divide="ignore"):
-            found = self.temper(scores) + np.log(priors)
-            found -= np.logaddexp.reduce(found, axis=-1, keepdims=True)
-            kept = np.log(self.doubt * priors)
-            return np.asarray(np.logaddexp(found + np.log1p(-self.doubt), kept))
 
     def widened(self, covariates: Array, classes: Array) -> Self:
         """For more covariates or classes, given (n_now, n_before) matrices that place the old."""

@@ -68,9 +68,8 @@ class Shares(NamedTuple):
             logs += _scatter(batch, shares, fraction, noise)[..., None]
         evidence = logsumexp(logs, axis=(0, 1, 3))
         trust = np.tile(_OFFSETS / (_OFFSETS + 1 / batch.n_examples), (len(shares), 1))
-        trust[0] = (
-            1.0  # A session has just the usual shares, so its own noise goes with the offset.
-        )
+        # A session has just the usual shares, so its own noise goes with the offset.
+        trust[0] = 1.0
         trust = trust * np.exp(logs - evidence[:, None])
         sums = (part.sum(axis=(0, 1, 3)) for part in (trust, trust * fraction))
         return cls(shares, kinds, evidence + priors, *sums)

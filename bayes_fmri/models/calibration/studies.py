@@ -10,6 +10,8 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.labels import check_spelling, combine
 
+_MOST_SCALINGS = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class Studies:
@@ -77,6 +79,10 @@ class Studies:
             table[index, [places[name] for name in self.conditions[index] if name in places]] = True
         return table
 
+    def class_counts(self, design: StudyDesign, classes: Array, counts: Array) -> Array:
+        """``comparable_counts``, from the ``counts`` of ``classes`` in each row of ``design``."""
+        return comparable_counts(counts, self.possible(classes)[self.find(design, len(counts))])
+
     def groups(self, settled: list[int]) -> list[int]:
         """Number the groups of studies that share their class means. The first are ``settled``.
 
@@ -100,3 +106,18 @@ class Studies:
                 host = next((g for g in groups if g != group), group)
                 groups = [host if g == group else g for g in groups]
         return list(combine(np.array(groups)).tolist())
+
+
+def comparable_counts(counts: Array, possible: Array) -> Array:
+    """The classes' counts as if each group could have given all; both are (n_groups, n_classes).
+
+    A condition that few studies ran is rare overall, but not in those studies. So iterative
+    scaling finds the weights whose shares among each group's ``possible`` classes are likeliest.
+    """
+    weights = totals = counts.sum(axis=0)
+    for _ in range(0 if possible.all() else _MOST_SCALINGS):
+        expected = weights * (counts.sum(axis=1) / (possible @ weights).clip(1e-300) @ possible)
+        if np.allclose(expected, totals, rtol=1e-9):
+            break
+        weights = weights * totals / expected.clip(1e-300)
+    return np.asarray(weights * (totals.sum() / weights.sum()))

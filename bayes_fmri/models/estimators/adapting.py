@@ -2,61 +2,75 @@
 
 from collections.abc import Iterator
 from copy import copy
-from typing import TypeVar
+from typing import Self
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri.models.calibration.adaptation import Adaptation, Signature, learn_shifts, levels_of
+from bayes_fmri.models.calibration.adaptation import (
+    USUAL_OFFSET_RATIO,
+    Adaptation,
+    Signature,
+    learn_shifts,
+    levels_of,
+)
 from bayes_fmri.models.calibration.studies import Studies
 from bayes_fmri.models.estimators.grid import GridClassifier
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
-Classifier = TypeVar("Classifier", bound=GridClassifier)
 
+class AdaptingClassifier(GridClassifier):
+    """A classifier on one grid of means that can learn domains' offsets without labels."""
 
-def adapted_copy(model: Classifier, batch: Batch, studies: Studies | None) -> Classifier:
-    """A model of one grid of means, with the offset and scale of each domain in ``batch``."""
-    assert batch.design is not None
-    statistics, counts = model.means_fit_.statistics, model.statistics_.cell_counts
-    columns = model.statistics_.effects.columns
-    has_one_class = bool(np.mean((counts > 0).sum(axis=1) > 1) <= 0.5)
-    most = np.inf if has_one_class else float(counts.max())
-    if has_one_class and studies:
-        columns, has_one_class = (studies.column,), False
-    labels, codes = levels_of(batch.design, columns)
-    firsts = np.unique(codes, return_index=True)[1]
+    def _placements(self, domain: int) -> list[int]:
+        """The positions, for ``_signatures``, of the means that a domain may have."""
+        return [domain]
 
-    domains, new = model._locate(batch)
-    units = gains = np.append(model.domain_units_, np.ones(len(new)))[domains]
-    if model.usual_examples_ is not None:
-        gains = model.usual_examples_.judge(batch.values, units)[0]
-    covariates = model._standard_covariates(batch)
-    distinct, places = np.unique(domains[firsts], return_inverse=True)
-    signatures = model._signatures(distinct, new)
-    shares, (variance, offset_ratio) = statistics.cell_counts.sum(axis=0), _spreads(statistics)
-    separation = model.decoder_.calibration.separation if model.decoder_ else 0.0
-    possible = np.tile(shares > 0, (len(labels), 1))
-    if studies:
-        study = studies.find(batch.design, len(codes))[firsts]
-        possible &= studies.possible(model.statistics_.conditions)[study]
+    def _adapted(self, batch: Batch, studies: Studies | None, class_counts: Array) -> Self:
+        """A copy with the offset and scale of each domain in ``batch``."""
+        assert batch.design is not None
+        counts, columns = self.statistics_.cell_counts, self.statistics_.effects.columns
+        has_one_class = bool(np.mean((counts > 0).sum(axis=1) > 1) <= 0.5)
+        most = np.inf if has_one_class else float(counts.max())
+        if has_one_class and studies:
+            columns, has_one_class = (studies.column,), False
+        labels, codes = levels_of(batch.design, columns)
+        firsts = np.unique(codes, return_index=True)[1]
+        possible = np.tile(class_counts > 0, (len(labels), 1))
+        if studies:
+            study = studies.find(batch.design, len(codes))[firsts]
+            possible &= studies.possible(self.statistics_.conditions)[study]
 
-    gains = np.array([np.median(gains[codes == code]) for code in range(len(labels))])
+        domains, new = self._locate(batch)
+        units = gains = np.append(self.domain_units_, np.ones(len(new)))[domains]
+        if self.usual_examples_ is not None:
+            gains = self.usual_examples_.judge(batch.values, units)[0]
+        gains = np.array([np.median(gains[codes == code]) for code in range(len(labels))])
+        covariates = self._standard_covariates(batch)
+        placements = [self._placements(domain) for domain in domains[firsts].tolist()]
+        distinct = np.unique(np.concatenate(placements))
+        rules = dict(zip(distinct.tolist(), self._signatures(distinct, new), strict=True))
+        variance, offset_ratio = _spreads(self.means_fit_.statistics)
+        separation = self.decoder_.calibration.separation if self.decoder_ else 0.0
 
-    def batches() -> Iterator[tuple[Array, Signature]]:
-        for code, (place, ran) in enumerate(zip(places, possible, strict=True)):
-            (means, weights, slopes, sharpness), rows = signatures[place], codes == code
-            classes = means[ran], weights[ran], shares[ran] / shares[ran].sum()
-            training = most, offset_ratio, counts.sum()
-            expected = Signature(*classes, variance, separation * sharpness, *training)
-            yield batch.values[rows] / gains[code] - covariates[rows] @ slopes, expected
+        def batches() -> Iterator[tuple[Array, Signature]]:
+            for code, (places, ran) in enumerate(zip(placements, possible, strict=True)):
+                rows, shares, options = codes == code, class_counts[ran], []
+                for means, weights, slopes, sharpness in (rules[place] for place in places):
+                    classes = means[ran], weights[ran], shares / shares.sum()
+                    found = Signature(
+                        *classes, variance, separation * sharpness, most, offset_ratio
+                    )
+                    values = batch.values[rows] / gains[code] - covariates[rows] @ slopes
+                    options.append((values, found))
+                yield min(options, key=lambda one: one[1].misfit(one[0]) if places[1:] else 0)
 
-    offsets, scales = learn_shifts(batches(), has_one_class)
-    offsets, scales = offsets * units[firsts, None], scales * gains / units[firsts]
-    adapted = copy(model)
-    adapted.adaptation_ = Adaptation(columns, labels, offsets, scales).after(model.adaptation_)
-    return adapted
+        offsets, scales = learn_shifts(batches(), has_one_class, counts.sum())
+        offsets, scales = offsets * units[firsts, None], scales * gains / units[firsts]
+        adapted = copy(self)
+        adapted.adaptation_ = Adaptation(columns, labels, offsets, scales).after(self.adaptation_)
+        return adapted
 
 
 def _spreads(statistics: CellStatistics) -> tuple[Array, float]:
@@ -69,6 +83,6 @@ def _spreads(statistics: CellStatistics) -> tuple[Array, float]:
     variance = np.where(statistics.pooled.total_squares > 0, squares, 0) / freedom.clip(1)
     usable = (variance > 0) & (sizes > 0).all(axis=(0, 1))
     if len(centres) < 3 or not usable.any():
-        return variance, Signature._field_defaults["offset_ratio"]
+        return variance, USUAL_OFFSET_RATIO
     ratios = centres[:, 0, usable].var(axis=0, ddof=1) / variance[usable]
     return variance, float(np.median(ratios - np.mean(1 / sizes[:, 0, usable], axis=0)))

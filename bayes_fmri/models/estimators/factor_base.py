@@ -296,6 +296,10 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
     def _learn_target(self, values: Array, domain: Array, classes: Any) -> Classes | Numbers:
         raise NotImplementedError
 
+    def _as_adapted(self, examples: Tables, positions: Array) -> Tables:
+        """Rows to predict, less what ``adapt`` has learnt of their domains."""
+        raise NotImplementedError
+
     def _note(self, examples: Tables, positions: Array) -> None:
         """Record what else a subclass learns from training rows."""
 
@@ -332,7 +336,7 @@ class SparseFactorModel(TransformerMixin, Estimator):  # type: ignore[misc]
     def _infer(self, X: Any, domains: Any, posterior: Any, finish: _Finish) -> Any:
         """Apply ``finish`` to the rows as the fast path reads them, or as each draw does."""
         examples, positions = self._read(X, None, domains, None, known_only=self.own_voxels_)
-        model = self.model_
+        model, examples = self.model_, self._as_adapted(examples, positions)
         choices = [*model.domains, model.new_domain()] if (positions < 0).any() else model.domains
         readouts: dict[int, tuple[list[Readout], Array | slice]] = {}
 

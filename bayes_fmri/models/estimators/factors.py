@@ -16,7 +16,6 @@ from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.features import feature_names
 from bayes_fmri.models.calibration.adaptation import Adaptation, learn_shifts, levels_of
-from bayes_fmri.models.calibration.calibrator import Calibration, ClassScores
 from bayes_fmri.models.calibration.studies import Studies
 from bayes_fmri.models.estimators.factor_base import SparseFactorModel
 from bayes_fmri.models.estimators.signatures import weights_image
@@ -72,7 +71,7 @@ class SparseFactorDecoder(SparseFactorModel):
         belongs to the person, as a diagnosis does, it is their site that is adapted to.
         """
         check_is_fitted(self)
-        examples, positions = super()._read(X, None, domains, None, self.own_voxels_)
+        examples, positions = self._read(X, None, domains, None, self.own_voxels_)
         model, adaptations = self.model_, dict(self.adaptations_ or {})
         for table, possible in zip(examples.tables, self._possible(examples), strict=True):
             design, is_personal = _design(table), model.merged
@@ -88,9 +87,11 @@ class SparseFactorDecoder(SparseFactorModel):
                 if usual is not None:
                     units = usual.judge(rows, np.full(len(rows), domain.scale))[0]
                     gain = float(np.median(units)) / domain.scale
-                batches.append((rows / gain, signature(model, domain, possible[first])))
+                batches.append(
+                    (rows / gain, signature(model, domain, possible[first] * self._shares()))
+                )
                 gains.append(gain)
-            offsets, scales = learn_shifts(batches, is_personal)
+            offsets, scales = learn_shifts(batches, is_personal, model.spaces[domain.space].count)
             found = Adaptation(columns, labels, offsets, scales * gains)
             adaptations[domain.space] = found.after(adaptations.get(domain.space))
         adapted = copy(self)
@@ -101,19 +102,19 @@ class SparseFactorDecoder(SparseFactorModel):
         """For each table, whether each row's study can give each class."""
         return [np.ones((len(table.rows), 1), bool) for table in examples.tables]
 
-    def _read(
-        self, X: Any, y: Any, domains: Any, stimuli: Any, known_only: bool = False
-    ) -> tuple[Tables, Array]:
-        """Rows without targets are read as adapted."""
-        examples, positions = super()._read(X, y, domains, stimuli, known_only)
-        if y is not None or not self.adaptations_:
-            return examples, positions
+    def _shares(self) -> Array:
+        """The classes' usual shares."""
+        return np.ones(1)
+
+    def _as_adapted(self, examples: Tables, positions: Array) -> Tables:
+        if not self.adaptations_:
+            return examples
         tables = []
         for table in examples.tables:
             if own := self.adaptations_.get(self._space_of(table, positions)):
                 table = replace(table, rows=own.apply(table.rows, own.find(_design(table))))
             tables.append(table)
-        return replace(examples, tables=tables), positions
+        return replace(examples, tables=tables)
 
     def _space_of(self, table: Table, positions: Array) -> int:
         return int(positions[table.domain[0]]) if self.own_voxels_ else 0
@@ -274,7 +275,8 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorDecoder):  # type: ign
     max_factors, effects, max_iter, tol, n_jobs
         See ``SparseFactorRegressor``.
     priors : "uniform", array-like or mapping, optional
-        Class probabilities for every domain; by default the shares among all training rows.
+        Class probabilities for every domain; by default the training rows' shares, within the
+        studies that ran each class.
 
     Attributes
     ----------
@@ -355,9 +357,22 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorDecoder):  # type: ign
 
     def _note(self, examples: Tables, positions: Array) -> None:
         super()._note(examples, positions)
-        if self.studies_ or not hasattr(self, "n_iter_"):  # The first fit decides.
-            labels = [np.full(len(t.rows), None) if t.y is None else t.y for t in examples.tables]
-            self.studies_ = Studies.read(_joint_design(examples), joined(labels), self.studies_)
+        is_first = not hasattr(self, "n_iter_")
+        if not (is_first or self.studies_):
+            return
+        y = joined([np.full(len(t.rows), None) if t.y is None else t.y for t in examples.tables])
+        design, target = _joint_design(examples), self._classes()
+        self.studies_ = Studies.read(design, y, self.studies_)
+        if is_first and self.studies_ and self.priors is None:
+            members = np.eye(len(target.classes))[target.kinds(target.encode(y))]
+            counts = self.studies_.class_counts(
+                design, target.classes, members * pd.notna(y)[:, None]
+            )
+            if counts.all():
+                self.model_.target = replace(target, prior=counts / counts.sum())
+
+    def _shares(self) -> Array:
+        return self._classes().prior if self.priors is None else self._classes().shares
 
     def _possible(self, examples: Tables) -> list[Array]:
         design, studies = _joint_design(examples), self.studies_
@@ -370,10 +385,9 @@ class SparseFactorClassifier(ClassifierMixin, SparseFactorDecoder):  # type: ign
         self, evidence: Array, domain: Array, confidence: DomainConfidence
     ) -> Array:
         prior, doubt = self._classes().prior, 1 - 1 / confidence.inflation[domain, None]
-        tempered = ClassScores(evidence * confidence.gain[domain, None])
-        scores = Calibration(0.0).log_probabilities(tempered, prior)
-        scores = np.logaddexp.reduce(scores, axis=0) - np.log(len(scores))
         with np.errstate(divide="ignore"):
+            scores = log_softmax(evidence * confidence.gain[domain, None] + np.log(prior), axis=-1)
+            scores = np.logaddexp.reduce(scores, axis=0) - np.log(len(scores))
             return np.asarray(np.logaddexp(scores + np.log1p(-doubt), np.log(doubt * prior)))
 
     def _classes(self) -> Classes:

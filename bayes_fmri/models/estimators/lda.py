@@ -49,7 +49,7 @@ class HierarchicalLDA(OwnVoxelsClassifier):
     shrinkage : "auto" or float in (0, 1]
         The weight of the diagonal in the covariance.
     priors : "uniform", array-like or mapping, optional
-        Class probabilities; by default their frequencies over all domains.
+        Class probabilities; by default their frequencies, within the studies that ran each class.
     n_jobs : int, optional
         Threads for the passes over the data; by default every core. Matrix products use the
         threads of NumPy's BLAS.

@@ -48,7 +48,7 @@ class DomainMixture(HierarchicalClassifier):
     covariates : str or list of str, optional
         Columns or index levels to adjust for, such as age, sex or motion.
     priors : "uniform", array-like or mapping, optional
-        Class probabilities; by default their frequencies over all domains.
+        Class probabilities; by default their frequencies, within the studies that ran each class.
     n_sweeps : int
         Gibbs sweeps over the partition. Up to eight domains, every partition is enumerated instead.
     random_state : int, Generator or None
@@ -174,6 +174,12 @@ class DomainMixture(HierarchicalClassifier):
     def _learn_decoder(self, batches: Iterable[Batch], earlier: Any) -> NaiveBayesDecoder:
         scales = self.domain_units_, self.domain_noise_
         return NaiveBayesDecoder.learn(self.means_fit_, batches, scales, earlier, self.n_jobs)
+
+    def _placements(self, domain: int) -> list[int]:
+        """A new domain may join any cluster."""
+        n_fitted, n_options = len(self.means_fit_.labels), len(self.means_fit_.placements([])[1])
+        first = n_fitted + (domain - n_fitted) * n_options
+        return [domain] if domain < n_fitted else [*range(first, first + n_options)]
 
     def _log_likelihood(self, examples: Examples, new: list[Label], posterior: Any) -> Array:
         fit, drawn = self.means_fit_, None

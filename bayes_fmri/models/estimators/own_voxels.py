@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import issparse
 from sklearn.utils.validation import check_is_fitted
 
+from bayes_fmri.data.labels import check_spelling
+from bayes_fmri.data.mappings import check_keys, is_mapping
+from bayes_fmri.models.calibration.studies import comparable_counts
 from bayes_fmri.models.estimators.classifier import HierarchicalClassifier
 from bayes_fmri.models.estimators.fitting import fitting, unfitted
 
@@ -49,7 +51,7 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
             Each example's subject, or a table with the columns that ``effects`` and
             ``covariates`` name.
         """
-        if not _has_keys(X):
+        if not is_mapping(X):
             return super().fit(X, y, domains)
         with fitting(self, afresh=True):
             return self._add_subjects(X, y, None, domains)
@@ -78,7 +80,7 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
         """Accuracy."""
         if not self._is_mapping(X):
             return super().score(X, y, sample_weight, domains)
-        _check_keys(X, y)
+        check_keys(X, domains, y=y)
         found = self.predict(X, domains)
         hits = np.concatenate([found[key] == np.ravel(y[key]) for key in X])
         weights = sample_weight and np.concatenate([sample_weight[key] for key in X])
@@ -109,10 +111,8 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
             found = together[key]._scores(own._read_unlabelled(X[key], None), None)
             scores = np.full((len(found), len(self.classes_)), -np.inf)
             columns = np.searchsorted(self.classes_, own.classes_)
-            if self.priors is not None:
-                with np.errstate(divide="ignore"):
-                    found += np.log(self.class_prior_[columns] / own.class_prior_)
-            scores[:, columns] = found
+            with np.errstate(divide="ignore"):
+                scores[:, columns] = found + np.log(self.class_prior_[columns] / own.class_prior_)
             return finish(scores)
 
         return self._each(X, domains, predict)
@@ -122,33 +122,31 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
         raise NotImplementedError
 
     def _add_subjects(self, X: Mapping[Any, Any], y: Any, classes: Any, domains: Any) -> Self:
-        _check_keys(X, y)
+        check_keys(X, domains, y=y)
         if self.spatial is not None:
             raise ValueError("spatial= describes one set of voxels, and X has one for each key.")
-        self.subjects_ = {key: blank_subject(self) for key in X} | (self.subjects_ or {})
+        known = self.subjects_ or {}
+        check_spelling(filter(np.isscalar, known), filter(np.isscalar, X), "subject")
+        self.subjects_ = {key: blank_subject(self) for key in X} | known
         found = self._each(X, domains, lambda own, key: copy(own).partial_fit(X[key], y[key]))
         self.subjects_ = subjects = self.subjects_ | found
         shown = np.concatenate([own.classes_ for own in subjects.values()])
         if len({own.classes_.dtype.kind in "OUS" for own in subjects.values()}) > 1:
             raise ValueError("The class labels in y mix text and numbers. Use one or the other.")
-        self.classes_ = getattr(self, "classes_", shown)
-        counts = [own.statistics_.cell_counts.sum(axis=0) for own in subjects.values()]
-        self._set_classes(shown, np.concatenate(counts), classes)
+        names = np.unique(shown)
+        counts = np.zeros((len(subjects), len(names)))
+        for row, own in zip(counts, subjects.values(), strict=True):
+            row[names.searchsorted(own.classes_)] = own.statistics_.cell_counts.sum(axis=0)
+        self.classes_ = getattr(self, "classes_", names)
+        self._set_classes(names, comparable_counts(counts, counts > 0), classes)
         return self
 
     def _is_mapping(self, X: Any) -> bool:
-        if self.__sklearn_is_fitted__() and _has_keys(X) != bool(self.subjects_):
-            forms = ["one table with common features", "a mapping from subject to its own table"]
-            raise ValueError(
-                f"The model was fitted on {forms[bool(self.subjects_)]}, and X is now "
-                f"{forms[not self.subjects_]}. Pass X in the form that fit had."
-            )
-        return _has_keys(X)
+        return is_mapping(X, bool(self.subjects_) if self.__sklearn_is_fitted__() else None)
 
     def _each(self, X: Any, domains: Any, call: Callable[[Any, Any], Any]) -> dict[Any, Any]:
         check_is_fitted(self)
-        if domains is not None:
-            raise ValueError("With a mapping for X the keys are the domains: leave out domains=.")
+        check_keys(X, domains)
         found, subjects = {}, self.subjects_ or {}
         for key in X:
             if key not in subjects:
@@ -160,14 +158,3 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
             except ValueError as error:
                 raise ValueError(f"For subject {key!r}: {error}") from None
         return found
-
-
-def _has_keys(X: Any) -> bool:
-    return isinstance(X, Mapping) and not issparse(X)  # One sparse format is a dict.
-
-
-def _check_keys(X: Mapping[Any, Any], y: Any) -> None:
-    if not X:
-        raise ValueError("X is an empty mapping: it needs at least one subject.")
-    if not isinstance(y, Mapping) or set(y) != set(X):
-        raise ValueError(f"X is a mapping, so y must be one too, with the keys {[*X]}.")

@@ -21,10 +21,9 @@ from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.features import refuse_infinity
 from bayes_fmri.models.calibration.studies import Studies
 from bayes_fmri.models.calibration.units import EFFECTIVE_FEATURES
-from bayes_fmri.models.estimators.adapting import adapted_copy
+from bayes_fmri.models.estimators.adapting import AdaptingClassifier
 from bayes_fmri.models.estimators.base import HierarchicalModel
 from bayes_fmri.models.estimators.fitting import fitting, unfitted
-from bayes_fmri.models.estimators.grid import GridClassifier
 from bayes_fmri.models.hierarchy.batch import Batch
 from bayes_fmri.models.hierarchy.contrasts import contrast_weights
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -33,7 +32,7 @@ _ON_ONE_GRID = ("statistics_", "means_fit_", "domain_units_", "domain_noise_", "
 _FEATURES = ("n_features_in_", "feature_names_in_", "column_numbers_", "space_")
 
 
-class PartsClassifier(GridClassifier):
+class PartsClassifier(AdaptingClassifier):
     """Knows which conditions each study ran, and hands its examples to that study's part."""
 
     studies_: Studies | None = None
@@ -61,12 +60,17 @@ class PartsClassifier(GridClassifier):
         """
         batch = self._read_unlabelled(X, domains)
         refuse_infinity(batch.values)
+
+        def adapt(grid: Self, own: Batch) -> Self:
+            counts = _class_counts(grid.means_fit_.statistics, self.studies_)
+            return grid._adapted(own, self.studies_, counts)
+
         if not self.parts_:
-            return adapted_copy(self, batch, self.studies_)
+            return adapt(self, batch)
         adapted = copy(self)
         adapted.parts_ = list(self.parts_)
         for index, part, rows, _ in self._shared_out(batch):
-            adapted.parts_[index] = adapted_copy(part, some_rows(batch, rows), self.studies_)
+            adapted.parts_[index] = adapt(part, some_rows(batch, rows))
         return adapted
 
     def study(self, name: Any) -> Self:
@@ -125,13 +129,22 @@ class PartsClassifier(GridClassifier):
             for name in (*_ON_ONE_GRID, "whole_", "decoder_", "usual_examples_", "batches_"):
                 self.__dict__.pop(name, None)
             self.groups_, self.classes_, self.adaptation_ = groups, known, None
-            counts = np.concatenate([part.statistics_.cell_counts.sum(axis=0) for part in own])
+            counts = np.concatenate([p.class_prior_ * p.statistics_.cell_counts.sum() for p in own])
             self._set_classes(np.concatenate([part.classes_ for part in own]), counts, classes)
         elif is_fitted:
             self._add(batch, classes)
         else:
             self._start(self._summarize(batch), [batch], classes)
+        self._set_studies(studies)
+
+    def _set_studies(self, studies: Studies | None) -> None:
         self.studies_ = studies
+        if studies and not self.parts_:
+            self._count_classes(studies)
+
+    def _count_classes(self, studies: Studies) -> None:
+        """Set the class priors of one grid, given which studies could give which class."""
+        self._set_classes(self.statistics_.conditions, _class_counts(self.statistics_, studies))
 
     def _added_to_parts(self, batch: Batch, studies: Studies, groups: list[int]) -> list[Any]:
         """The parts with the examples of ``batch`` added, each to its study's."""
@@ -143,9 +156,9 @@ class PartsClassifier(GridClassifier):
             )
         parts, started = [copy(part) for part in self.parts_ or ()], {}
         if not parts and self.__sklearn_is_fitted__():
-            parts, statistics = [copy(self).set_params(priors=None)], self.statistics_
-            parts[0].classes_, parts[0].studies_ = statistics.conditions, None
-            parts[0]._set_classes(statistics.conditions, statistics.cell_counts.sum(axis=0))
+            parts = [copy(self).set_params(priors=None)]
+            parts[0].classes_, parts[0].studies_ = self.statistics_.conditions, None
+            parts[0]._count_classes(studies)
         for index in np.unique(owner):
             own = some_rows(batch, np.flatnonzero(owner == index))
             if index == len(parts):
@@ -156,6 +169,7 @@ class PartsClassifier(GridClassifier):
                     part._start(part._summarize(own), [own], None)
                 else:
                     part._add(own, None)
+                part._count_classes(studies)
         self._borrow(parts, started)
         return parts
 
@@ -227,13 +241,26 @@ def some_rows(batch: Batch, rows: Array) -> Batch:
 def studies_in(statistics: CellStatistics) -> Studies | None:
     """The studies that the cells' labels name."""
     domains, conditions = np.nonzero(statistics.cell_counts)
+    return Studies.read(_design_of(statistics, domains), statistics.conditions[conditions])
+
+
+def _class_counts(statistics: CellStatistics, studies: Studies | None) -> Array:
+    """What the classes' usual shares are proportional to."""
+    counts = statistics.cell_counts
+    if studies is None or counts.all() or not any(studies.is_task):
+        return np.asarray(counts.sum(axis=0))
+    design = _design_of(statistics, np.arange(len(counts)))
+    return studies.class_counts(design, statistics.conditions, counts)
+
+
+def _design_of(statistics: CellStatistics, domains: Array) -> StudyDesign:
+    """With a row for each of ``domains``."""
     table = pd.DataFrame(statistics.domains, columns=list(statistics.effects.columns))
     for name in {name for name, _, _ in statistics.origins}:
         places = {label: value for column, label, value in statistics.origins if column == name}
         table[name] = [places.get(label) for label in statistics.domains]
     labels = {str(name): column.to_numpy()[domains] for name, column in table.items()}
-    design = StudyDesign(labels, len(domains), statistics.effects)
-    return Studies.read(design, statistics.conditions[conditions])
+    return StudyDesign(labels, len(domains), statistics.effects)
 
 
 def _owners(studies: Studies, groups: list[int], batch: Batch) -> Array:

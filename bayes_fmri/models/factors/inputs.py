@@ -17,6 +17,7 @@ from bayes_fmri.data.domains import Effects, Label, Origin, domain_names
 from bayes_fmri.data.features import check_features, refuse_infinity
 from bayes_fmri.data.groupings import Target
 from bayes_fmri.data.labels import check_row_order, encode, index_columns
+from bayes_fmri.data.mappings import check_keys, is_mapping
 from bayes_fmri.models.factors.algebra import distinct_rows, split_by, sum_by
 from bayes_fmri.models.factors.problem import some_voxels
 
@@ -85,19 +86,10 @@ def read_examples(
     estimator: Any, X: Any, y: Any, domains: Any, stimuli: Any, *, reset: bool
 ) -> Tables:
     """Check the input of a first fit (``reset``), or of any later call."""
-    if not reset and isinstance(X, Mapping) != estimator.own_voxels_:
-        forms = ["one table with common features", "a mapping from subject to its own table"]
-        raise ValueError(
-            f"The model was fitted on {forms[estimator.own_voxels_]}, and X is now "
-            f"{forms[not estimator.own_voxels_]}. Pass X in the form that fit had."
-        )
     effects = estimator.effects if reset else estimator.effects_
-    if isinstance(X, Mapping):
-        if domains is not None:
-            raise ValueError(
-                "With a mapping for X the keys are the domains, so leave out domains=. To name "
-                "studies, use (study, subject) tuples as keys."
-            )
+    if is_mapping(X, None if reset else estimator.own_voxels_):
+        others = {"y": y, "stimuli": stimuli}
+        check_keys(X, domains, **{name: one for name, one in others.items() if one is not None})
         return _read_mapping(X, y, stimuli, effects, {} if reset else estimator.columns_)
     table = _read_table(estimator, X, y, stimuli, reset)
     target = None if table.y is None else _as_target(table.y, is_regressor(estimator))
@@ -121,16 +113,6 @@ def _read_mapping(
     known: dict[Label, Columns],
 ) -> Tables:
     keys = list(X)
-    if not keys:
-        raise ValueError("X is an empty mapping: it needs at least one subject.")
-    for name, other in {"y": y, "stimuli": stimuli}.items():
-        if other is None:
-            continue
-        if not isinstance(other, Mapping):
-            raise ValueError(f"X is a mapping, so {name} must be one too, with the keys {keys}.")
-        lacking = {name: [k for k in keys if k not in other], "X": [k for k in other if k not in X]}
-        if problem := " and ".join(f"{one} lacks {own}" for one, own in lacking.items() if own):
-            raise ValueError(f"X and {name} must have the same keys, but {problem}.")
     labels = [key if isinstance(key, tuple) else (key,) for key in keys]
     if effects is None:
         effects = "subject" if len(labels[0]) == 1 else "study/subject"

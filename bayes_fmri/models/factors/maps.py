@@ -84,8 +84,8 @@ def linear_maps(model: FactorModel, domain: Domain) -> LinearMaps:
     )
 
 
-def signature(model: FactorModel, domain: Domain, possible: Array | slice) -> Signature:
-    """What the model expects of a domain whose classes are the ``possible`` ones."""
+def signature(model: FactorModel, domain: Domain, shares: Array) -> Signature:
+    """What the model expects of a domain in which any classes have these relative ``shares``."""
     voxels, target = model.spaces[domain.space].voxels, model.target
     (mean,), (code_mean,) = model.anchors([domain])
     maps, readout = linear_maps(model, domain), model.readout(domain.space)
@@ -93,8 +93,7 @@ def signature(model: FactorModel, domain: Domain, possible: Array | slice) -> Si
     effects = voxels.spread(readout.slopes * domain.switches @ readout.loadings * unit)
     centre, variance = voxels.spread(mean * unit), voxels.spread(unit**2)
     if isinstance(target, Classes):
-        codes, weights = target.codes[possible], maps.weights[possible]
-        shares = 1 / (1 + np.square(codes).sum(axis=1))
+        codes, weights, shares = (each[shares > 0] for each in (target.codes, maps.weights, shares))
     else:
         explained = np.clip(maps.weights[0] @ effects[0] / target.sd, 0.0, 0.95)
         codes, shares = _LEVELS, np.ones(len(_LEVELS))

@@ -58,6 +58,11 @@ class Classes:
         codes = linalg.null_space(np.sqrt(shares)[None]) / np.sqrt(shares)[:, None]
         return cls(names, codes, prior)
 
+    @property
+    def shares(self) -> Array:
+        """Of the rows that the codes were made for."""
+        return np.asarray(1 / (1 + np.square(self.codes).sum(axis=1)))
+
     def encode(self, y: Array) -> Array:
         """Return the codes, (n_rows, n_targets), NaN where ``y`` is missing."""
         codes = np.full((len(y), self.codes.shape[1]), np.nan)
@@ -87,7 +92,7 @@ class Classes:
     def calibrate(self, evidence: Array, codes: Array, expected: float, count: int) -> Calibrated:
         """What left-out rows call for, if they are worth ``count`` independent ones."""
         # The training shares, not the user's priors, describe these rows.
-        log_shares, truth = -np.log1p(np.square(self.codes).sum(axis=1)), self.kinds(codes)
+        log_shares, truth = np.log(self.shares), self.kinds(codes)
         found, loss = Calibration.learn(
             ClassScores(evidence), truth, log_shares, count / len(codes), expected
         )

@@ -12,8 +12,8 @@ from bayes_fmri.models.lda.residuals import centre_rows, noise_rows, pooled_rows
 
 # Tuning needs few digits, so all but small data are in single precision.
 _DOUBLE_SIZE = 2**15
-# Only the sum of the examples' distances is needed, so they are pooled: into this many rows, or more
-# if the patterns cost as much anyway. The pool keeps their size, which is most of that sum.
+# Only the sum of the examples' distances is needed, so they are pooled: into this many rows, or
+# more if the patterns cost as much anyway. The pool keeps their size, which is most of that sum.
 _POOLED_ROWS = 16
 
 
