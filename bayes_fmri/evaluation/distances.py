@@ -1,6 +1,6 @@
 """Cross-validated distances between conditions, for representational similarity analysis."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,6 +15,9 @@ from bayes_fmri.evaluation.neighbourhoods import Neighbourhoods
 from bayes_fmri.evaluation.searchlights import as_matrix, subject_names
 from bayes_fmri.evaluation.task import read_task
 from bayes_fmri.models.lda.covariance import NoiseRoot
+
+# With fewer, some variances are nearly zero by chance, and dividing by them swamps the distances.
+_FEWEST_REPEATS = 10
 
 
 def crossnobis(
@@ -41,8 +44,8 @@ def crossnobis(
         in any row is left out for that person.
     whiten : bool
         Divide by the noise covariance, shrunk towards its diagonal by features / (features +
-        degrees of freedom). Noise is what varies within a condition of a run, or if no condition
-        repeats there, within a run. False gives squared Euclidean distances.
+        degrees of freedom). Noise is what varies within a condition of a run, or with fewer than
+        ten such repeats in all, within a run. False gives squared Euclidean distances.
 
     Returns
     -------
@@ -70,47 +73,63 @@ def crossnobis(
         own_runs, classes = combine(design.runs[rows]), task.target.values[rows]
         if not own_runs.any():
             raise ValueError(f"Subject {name!r} has one run, and distances need two. See runs=.")
-        own = values[rows].astype(np.float64)
-        own -= own.mean(axis=0)
-        # (runs, conditions, rows): the means of a run, and of all the others.
-        in_run, is_class = (
-            own_runs == np.c_[: own_runs.max() + 1],
-            classes == np.c_[: second[-1] + 1],
-        )
-        sides = np.array([side[:, None] & is_class for side in (in_run, ~in_run)])
-        sizes = sides.sum(axis=-1, keepdims=True)
-        means = sides / sizes.clip(1) @ own
-        is_whole = sizes.all(axis=0)[..., 0]
-        counted = is_whole[:, first] & is_whole[:, second]
-        cells = combine(own_runs, classes)
-        cells = cells if cells.max() + 1 < len(cells) else own_runs
-        in_cell = cells == np.c_[: cells.max() + 1]
-        residuals = own - (in_cell @ own / in_cell.sum(axis=1)[:, None])[cells]
-        freedom, lengths = len(rows) - len(in_cell), np.linalg.norm(residuals, axis=0)
-        usable = lengths > 1e-9 * np.abs(own).max(axis=0) if whiten else ~np.isnan(lengths)
+        person_runs = _Runs.of(values[rows], own_runs, classes, len(task.classes), whiten)
         for part in blocks(len(where), 64):
             members = where.members(part)
             for place, features in enumerate(np.split(members.indices, members.indptr[1:-1])):
-                if not len(features := features[usable[features]]):
-                    continue
-                test, train = means[..., features]
-                if whiten:
-                    test = _whitened(test, residuals[:, features], lengths[features], freedom)
-                products = test @ train.mT / len(features)
-                squares = products.diagonal(axis1=1, axis2=2)
-                distances = squares[:, None] + squares[..., None] - products - products.mT
-                total = np.sum(distances[:, first, second] * counted, axis=0)
-                found[person, part.start + place] = total / np.where(
-                    counted.any(axis=0), counted.sum(axis=0), np.nan
-                )
+                found[person, part.start + place] = person_runs.distances(features)[first, second]
     labels = {"first": ("pair", task.classes[first]), "second": ("pair", task.classes[second])}
     dims = "subject", str(where.names.name), "pair"
     coords = {"subject": people, dims[1]: where.names, **labels}
     return xr.DataArray(found, coords, dims, "crossnobis", {"conditions": task.classes.tolist()})
 
 
-def _whitened(means: Array, residuals: Array, lengths: Array, freedom: int) -> Array:
+class _Runs(NamedTuple):
+    """What the distances need of one person's rows."""
+
+    means: Array  # (2, runs, conditions, features) of a run, and of all the others
+    counted: Array  # (runs, conditions, conditions) whether both of those hold both conditions
+    usable: Array  # (features,)
+    residuals: Array | None  # (rows, features), if they are to whiten
+    freedom: int
+
+    @classmethod
+    def of(
+        cls, values: Array, runs: Array, classes: Array, n_classes: int, whiten: bool
+    ) -> "_Runs":
+        values = values - values.mean(axis=0, dtype=np.float64)
+        in_run, is_class = runs == np.c_[: runs.max() + 1], classes == np.c_[:n_classes]
+        sides = np.array([side[:, None] & is_class for side in (in_run, ~in_run)])
+        sizes = sides.sum(axis=-1, keepdims=True)
+        means, is_whole = sides / sizes.clip(1) @ values, sizes.all(axis=0)
+
+        cells = combine(runs, classes)
+        cells = cells if len(cells) - cells.max() - 1 >= _FEWEST_REPEATS else runs
+        in_cell = cells == np.c_[: cells.max() + 1]
+        residuals = values - (in_cell @ values / in_cell.sum(axis=1)[:, None])[cells]
+        lengths = np.linalg.norm(residuals, axis=0)
+        usable = lengths > 1e-9 * np.abs(values).max(axis=0) if whiten else ~np.isnan(lengths)
+        counted, freedom = is_whole & is_whole.mT, len(cells) - len(in_cell)
+        return cls(means, counted, usable, residuals if whiten else None, freedom)
+
+    def distances(self, features: Array) -> Array:
+        """Between all conditions, averaged over the runs; NaN where there is nothing to average."""
+        features = features[self.usable[features]]
+        if not len(features):
+            return np.full(self.counted.shape[1:], np.nan)
+        test, train = self.means[..., features]
+        if self.residuals is not None:
+            test = _whitened(test, self.residuals[:, features], self.freedom)
+        products = test @ train.mT / len(features)
+        squares = products.diagonal(axis1=1, axis2=2)
+        by_run = squares[:, None] + squares[..., None] - products - products.mT
+        with np.errstate(invalid="ignore"):
+            return np.asarray(by_run.sum(axis=0, where=self.counted) / self.counted.sum(axis=0))
+
+
+def _whitened(means: Array, residuals: Array, freedom: int) -> Array:
     """``means`` times the inverse of the shrunk covariance of ``residuals``."""
+    lengths = np.linalg.norm(residuals, axis=0)
     scale, shrinkage = np.sqrt(freedom) / lengths, len(lengths) / (len(lengths) + freedom)
     covariance = NoiseRoot(residuals / lengths).to_covariance(scale, shrinkage, len(residuals))
     return np.asarray(covariance.solve(means * scale) * scale)

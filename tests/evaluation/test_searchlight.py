@@ -323,3 +323,13 @@ def test_what_cannot_be_inferred_is_named():
     with pytest.raises(ValueError, match="too few units to test accuracy over people"):
         group_accuracy(result)
     assert group_accuracy(result, control=None)["prevalence"].isnull().all()
+
+
+def test_a_stray_repeat_does_not_swamp_crossnobis():
+    rng, (runs, y) = np.random.default_rng(0), np.indices((6, 4)).reshape(2, -1)
+    runs, y = np.append(runs, 0), np.append(y, 0)
+    X = rng.normal(size=(len(y), 100)) + rng.normal(size=(4, 100))[y]
+    plain, repeated = (
+        crossnobis(X[:n], y[:n], runs=runs[:n], atlas=np.ones(100)) for n in (24, 25)
+    )
+    np.testing.assert_allclose(repeated, plain, rtol=0.2)
