@@ -196,11 +196,8 @@ class Splitter:
     def _balanced_sets(
         self, unit: Grouping, target: Target, order: Array, random: np.random.Generator
     ) -> list[Split]:
-        design, inside, is_part = (
-            self.design,
-            self._divides_people(unit),
-            unit.name in _PARTS_OF_A_RUN,
-        )
+        design, inside = self.design, self._divides_people(unit)
+        is_part = unit.name in _PARTS_OF_A_RUN
         first, block, kinds, n_sets = self._blocks(unit, target)
         if n_sets.sum() < 2:
             raise ValueError(
@@ -222,9 +219,7 @@ class Splitter:
         if inside and not is_part:  # Everyone's early runs leave together, with what they share.
             cell = combine(block, kinds)
             sets = _places(cell) * n_sets[block] // np.bincount(cell)[cell]
-        elif (
-            is_part
-        ):  # Neighbours share slow noise, so they leave together if the classes allow it.
+        elif is_part:  # Neighbours share slow noise, so they leave together if the classes allow.
             pieces = (
                 _places(block, design.times[first]) * n_sets[block] // np.bincount(block)[block]
             )
@@ -245,14 +240,8 @@ class Splitter:
             return splits
         block, items = block[unit.codes], unit.codes
         if in_order:
-            widest = _WIDEST_GAP * np.median(np.bincount(block))
-            gap, items = (
-                int(min(_GAP * np.median(np.bincount(items)), widest)),
-                np.arange(len(items)),
-            )
-            places = _places(block, design.times) + block * (len(block) + gap)
-            reach = np.arange(-gap, gap + 1)[:, None]
-            splits = [(~np.isin(places, places[test] + reach), test) for _, test in splits]
+            splits = _with_gaps(splits, items, block, design.times)
+            items = np.arange(len(items))
         if target.is_continuous:
             return splits
         return [(_keep_shares(s[0], items, block, target.values, random), s[1]) for s in splits]
@@ -272,6 +261,15 @@ def _usual(design: StudyDesign, keeps_people: bool) -> str:
     if design.subject_columns and n_people > 1 and not keeps_people:
         return "subject"
     return "session" if design.named("session") and design.sessions.max() >= n_people else "trial"
+
+
+def _with_gaps(splits: list[Split], units: Array, block: Array, times: Array) -> list[Split]:
+    """Train only on rows that lie some way from the test rows of their block."""
+    widest = _WIDEST_GAP * np.median(np.bincount(block))
+    gap = int(min(_GAP * np.median(np.bincount(units)), widest))
+    places = _places(block, times) + block * (len(block) + gap)
+    reach = np.arange(-gap, gap + 1)[:, None]
+    return [(~np.isin(places, places[test] + reach), test) for _, test in splits]
 
 
 def _keep_shares(

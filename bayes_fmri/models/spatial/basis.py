@@ -250,17 +250,11 @@ def make_basis(structure: Graph | Parcels, scale: Array, n_jobs: int | None) -> 
     return ChebyshevBasis(structure, scale, n_jobs)
 
 
-def edge_list(graph: Graph, scale: Array) -> tuple[Array, Array]:
-    """Each edge's two ends, and the weights on them whose squared sum is the edge's roughness."""
-    upper = sparse.triu(graph.adjacency).tocoo()
-    ends = np.array([upper.row, upper.col])
-    weights = scale[ends] * np.sqrt(2 * upper.data) / np.hypot(*scale[ends])
-    return ends, weights * [[1], [-1]]
-
-
 def weighted_laplacian(graph: Graph, scale: Array) -> Any:
     """The Laplacian for maps in units of ``scale``; the ordinary one where that is constant."""
-    ends, weights = edge_list(graph, scale)
+    upper = sparse.triu(graph.adjacency).tocoo()
+    ends = np.array([upper.row, upper.col])
+    weights = scale[ends] * np.sqrt(2 * upper.data) / np.hypot(*scale[ends]) * [[1], [-1]]
     edges = np.tile(np.arange(ends.shape[1]), 2)
     incidence = sparse.csr_array(
         (weights.ravel(), (edges, ends.ravel())), shape=(ends.shape[1], len(graph))
