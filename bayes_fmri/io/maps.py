@@ -25,6 +25,8 @@ _VARIANCE_NAMES = {
     "effect_size": "effect_variance",
     "(?<![a-z])cope": "varcope",
 }
+# As S01, subj_3 or p12, which may as well be a session or a site.
+_LIKE_A_PERSON = re.compile(r"(?i)(?<![a-z0-9])(?:s|sub|subj|subject|pp?|participant)[-_]?\d+")
 _ENDINGS = tuple(f"_stat-effect_statmap{end}" for end in (".nii", ".nii.gz", ".dscalar.nii"))
 
 
@@ -119,6 +121,8 @@ def read_maps(
     rows = rows.drop(columns=choice.name) if table is None else rows
     index = as_index(levels, rows)
     index = index.droplevel("trial") if index.nlevels > 1 else pd.RangeIndex(len(index))
+    if "subject" not in index.names:
+        _ask_for_people(sources, index)
 
     def read(parts: list[Betas]) -> pd.DataFrame:
         plan = Plan(space, [p for p in parts if len(p)], rows, labels.set_axis(index), summary)
@@ -143,6 +147,18 @@ def read_maps(
         summary["Files", "variance image(s)"] += len(paired)
     files = [name for part in (*parts, *others) for name in part.names]
     return EffectMaps(X, rows.set_axis(index), sigma, space, files, summary)
+
+
+def _ask_for_people(sources: list[Any], index: pd.Index) -> None:
+    """Refuse maps that seem to share a person. Counted as several people, they find too much."""
+    words = [tuple(_LIKE_A_PERSON.findall(str(one))) if is_path(one) else () for one in sources]
+    n_people = len(set(words))
+    if 1 < n_people < len(words) and n_people not in set(index.to_frame().nunique()):
+        shared = "/".join(max(words, key=words.count))
+        raise FileError(
+            f"Several maps have {shared} in their paths, and may be one person's. Say whose each "
+            "map is, in a subject column of the table."
+        )
 
 
 def _variance_of(source: Any) -> Path | None:

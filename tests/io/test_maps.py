@@ -98,3 +98,17 @@ def test_a_row_per_person_serves_all_of_their_maps(tmp_path):
     assert maps.summary.as_dict()["Left out"] == ["1 row for other images"]
     with pytest.raises(ValueError, match="1 rows for 2"):
         read_maps(tmp_path, table.iloc[[0, 0, 2]])
+
+
+@pytest.mark.parametrize("name", ["S0{}/run{}.feat/stats/cope1.nii", "subj_{}_day{}.nii"])
+def test_maps_that_may_share_a_person_are_not_taken_for_different_people(tmp_path, name):
+    paths = [tmp_path / name.format(*numbers) for numbers in np.ndindex(3, 2)]
+    for path in paths:
+        save(path, 1)
+    with pytest.raises(ValueError, match="may be one person's"):
+        read_maps(paths)
+    assert len(read_maps(paths[::2]).X) == 3
+    table = pd.DataFrame({"file": paths, "subject": ["x1", "x1", "x2", "x2", "x3", "x3"]})
+    assert read_maps(paths, table).X.index.get_level_values("subject").tolist() == [
+        *table["subject"]
+    ]
