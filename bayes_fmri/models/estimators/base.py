@@ -10,7 +10,8 @@ from bayes_fmri.models.estimators.attributes import FittedAttributes
 from bayes_fmri.models.estimators.contrasts import Contrasts
 from bayes_fmri.models.estimators.reading import Reading
 from bayes_fmri.models.hierarchy import published
-from bayes_fmri.models.hierarchy.design import Component, check_identifiable
+from bayes_fmri.models.hierarchy.design import Component
+from bayes_fmri.models.hierarchy.identifiability import check_identifiable
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.prior import FixedPrior
 from bayes_fmri.models.hierarchy.propriety import check_proper
@@ -66,6 +67,8 @@ class HierarchicalModel(Reading, FittedAttributes, Contrasts):
         )
         if self.method == "marginal":
             self._check_identifiable(statistics)
+            if self.variance == "known" and known_noise is None:
+                known_noise = published.median_variance(statistics).mean(axis=0)
         self.means_fit_ = self._fit_means(statistics, known_noise)
 
     def _check_identifiable(self, statistics: CellStatistics) -> None:
@@ -86,8 +89,6 @@ class HierarchicalModel(Reading, FittedAttributes, Contrasts):
             return published.PublishedFit.fit(
                 statistics, self.method, known_noise, is_known, self.n_jobs
             )
-        if self.variance == "known" and known_noise is None:
-            known_noise = published.median_variance(statistics).mean(axis=0)
         system = System.build(statistics, self.prior, known_noise, self._components(statistics))
         check_proper(system, for_sampling=False)
         fit = MarginalFit.at_mode(system, self.n_jobs)

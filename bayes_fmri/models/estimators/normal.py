@@ -30,7 +30,6 @@ from bayes_fmri.models.hierarchy.marginal_means import FixedTerms
 from bayes_fmri.models.hierarchy.population import Estimand
 from bayes_fmri.models.hierarchy.prior import FixedPrior
 from bayes_fmri.models.hierarchy.protocols import MeansFit
-from bayes_fmri.models.hierarchy.published import median_variance
 from bayes_fmri.models.hierarchy.quadrature import is_settled
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
 from bayes_fmri.models.hierarchy.system import System
@@ -289,11 +288,9 @@ class HierarchicalNormal(HierarchicalModel):
     def _fit_means(self, statistics: CellStatistics, known_noise: Array | None) -> MeansFit:
         for cached in ("_unit_system_", "_by_unit_"):
             self.__dict__.pop(cached, None)
+        _require_intercept(statistics)
         if not self._is_population or (statistics.finer and len(statistics.finer.domains) > 1):
             return super()._fit_means(statistics, known_noise)
-        self._components(statistics)
-        if self.variance == "known" and known_noise is None:
-            known_noise = median_variance(statistics).mean(axis=0)
         system = Estimand.of_every_slope(statistics).system(self.prior, known_noise, self.n_jobs)
         return _solved(system, self.n_jobs)
 
@@ -303,13 +300,7 @@ class HierarchicalNormal(HierarchicalModel):
         self._fit_statistics(statistics)
 
     def _components(self, statistics: CellStatistics) -> list[Component] | None:
-        formula, moments = statistics.formula, statistics.covariates
-        coded = moments.coded(formula.fixed, False) if formula and moments else []
-        if formula and not (formula.has_intercept or (moments and spanning(moments.keys, coded))):
-            raise ValueError(
-                f"The formula {formula.text!r} has no intercept, and no factor to stand for it."
-            )
-        is_chosen = self.spatial is None or (formula and formula.random)
+        is_chosen = self.spatial is None or (statistics.formula and statistics.formula.random)
         return choose_components(statistics) if is_chosen else None
 
     def _read_labels(
@@ -368,6 +359,16 @@ class HierarchicalNormal(HierarchicalModel):
                 "sigma must be positive and finite wherever y has a value. Set y to NaN elsewhere."
             )
         return replace(batch, weights=np.where(valid, errors, 1.0) ** -2)
+
+
+def _require_intercept(statistics: CellStatistics) -> None:
+    formula, moments = statistics.formula, statistics.covariates
+    if formula is None or formula.has_intercept:
+        return
+    if not (moments and spanning(moments.keys, moments.coded(formula.fixed, False))):
+        raise ValueError(
+            f"The formula {formula.text!r} has no intercept, and no factor to stand for it."
+        )
 
 
 def _solved(system: System, n_jobs: int | None) -> MarginalFit:

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.data.domains import Label
-from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.covariates import CovariateBasis
 from bayes_fmri.models.hierarchy.formula import CovariateKey, column_name
 from bayes_fmri.models.hierarchy.statistics import CellStatistics
@@ -379,49 +378,3 @@ def _codes(statistics: CellStatistics, columns: tuple[str, ...]) -> Array:
     else:
         levels = level_labels(statistics, columns)
     return np.array([seen.setdefault(level, len(seen)) for level in levels])
-
-
-def check_identifiable(statistics: CellStatistics) -> None:
-    """Refuse domain types that coincide, and a class that coincides with a site."""
-    codes = {columns: code for columns, code in type_codes(statistics).items() if code.max() > 0}
-    for index, (columns, code) in enumerate(codes.items()):
-        name = columns[-1]
-        for other, other_code in list(codes.items())[:index]:
-            if np.array_equal(code, other_code):
-                raise ValueError(
-                    f"The effects of {other[-1]!r} and {name!r} cannot be told apart: they group "
-                    f"the examples in the same way (one {name} per {other[-1]}). "
-                    "Keep one of them in effects."
-                )
-        # People may each belong to one class, as patients do; sites and studies may not.
-        is_collection = role_of(name) != "subject" and (
-            role_of(name) in PLACES or code.max() + 1 < len(code)
-        )
-        levels = statistics.effects.levels(statistics.domains, columns)
-        _check_confounding(statistics, name, code, [level[-1] for level in levels], is_collection)
-    for name in {name for name, _, _ in statistics.origins}:
-        site = {label: value for column, label, value in statistics.origins if column == name}
-        values = [str(site.get(label)) for label in statistics.domains]
-        if len(set(values)) > 1:
-            code = np.unique(values, return_inverse=True)[1]
-            _check_confounding(statistics, name, code, values, is_collection=True)
-
-
-def _check_confounding(
-    statistics: CellStatistics, name: str, code: Array, labels: list[Any], is_collection: bool
-) -> None:
-    """``code`` and ``labels`` give each domain's level of the type ``name``."""
-    present = statistics.cell_counts > 0
-    if present.all():
-        return
-    holds = np.zeros((code.max() + 1, present.shape[1]), bool)
-    np.logical_or.at(holds, code, present)
-    for index, condition in enumerate(statistics.conditions.tolist()):
-        own = holds[holds[:, index]]
-        if len(own) and own.sum() == len(own) and (is_collection or len(own) == 1):
-            where = sorted({labels[domain] for domain in np.flatnonzero(present[:, index])})
-            raise ValueError(
-                f"Class {condition!r} is wholly confounded with {name}: it occurs only in "
-                f"{where[:5]}, where no other class does, so its effect cannot be told apart from "
-                "theirs. Add examples of another class there, or leave the class out."
-            )

@@ -17,7 +17,7 @@ from bayes_fmri.data.domains import domain_names
 from bayes_fmri.data.labels import is_nested
 from bayes_fmri.data.roles import role_of
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
-from bayes_fmri.models.hierarchy.design import LARGEST_Z, Component, level_codes
+from bayes_fmri.models.hierarchy.design import LARGEST_Z, Component, level_codes, level_labels
 from bayes_fmri.models.hierarchy.posterior import SystemPosterior
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims, MeanHook, Rows
@@ -98,12 +98,8 @@ class Units(NamedTuple):
 
 
 def _level_names(statistics: CellStatistics, columns: tuple[str, ...], levels: Array) -> list[Any]:
-    firsts = [statistics.domains[at] for at in np.unique(levels, return_index=True)[1]]
-    if set(columns) <= set(statistics.effects.columns):
-        return domain_names(statistics.effects.levels(firsts, columns))
-    # A study or site that is known, but is no domain type.
-    places = {at: place for name, at, place in statistics.origins if (name,) == columns}
-    return [places.get(at, domain_names([at])[0]) for at in firsts]
+    labels = level_labels(statistics, columns)
+    return domain_names([labels[at] for at in np.unique(levels, return_index=True)[1]])
 
 
 @dataclass(frozen=True)

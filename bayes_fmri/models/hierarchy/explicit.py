@@ -17,6 +17,7 @@ from pymc.distributions.transforms import log
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
+from bayes_fmri.models.hierarchy.prior import Prior
 from bayes_fmri.models.hierarchy.protocols import MeanHook, Rows
 from bayes_fmri.models.hierarchy.pymc_models import correlation_root, correlations, parameter_family
 from bayes_fmri.models.hierarchy.pymc_parts import ModelParts, Standardized, scaled_inverse_chi
@@ -35,87 +36,122 @@ def add_means(
 ) -> None:
     """Add every parameter. ``standard(name, shape, dims)`` makes an effect of unit variance."""
     axes, design, prior = parts.axes, system.design, system.prior
-
-    def by_feature(name: str, values: Array) -> Any:
-        return parts.data(name, values.reshape(axes.shape(parts.dims["sigma"])))
-
-    centre, unit = by_feature("centre", prior.centre), by_feature("unit", prior.noise_guess**0.5)
-    positive = {"default_transform": log, "transform": Standardized(pt.log(unit))}
-    flat = bool(prior.flat_power)
-
-    if np.isinf(prior.noise_df).all():
-        sigma = parts.record("sigma", unit)
-    elif flat:
-        sigma = parts.prior("sigma", pm.HalfFlat.dist(), **positive)
-    else:
-        # Few features leave next to no degrees of freedom, and so no sensible prior draws.
-        is_weak = prior.noise_df[prior.varying.argmax()] < 1 and not parts.choices.wide
-        df = 1.0 if is_weak else prior.noise_df[prior.varying.argmax()]
-        variance = _fitted_noise(system) if is_weak else prior.noise_squares / prior.noise_df
-        scale = by_feature("noise_scale", np.sqrt(variance))
-        sigma = parts.prior("sigma", scaled_inverse_chi(df, scale), **positive)
-
-    family = parameter_family(prior, unnamed=True)
-
-    def log_scale(location: Any, spread: Any) -> Any:
-        """The distribution of an SD, given that of the logarithm of its square."""
-        if np.isinf(prior.tail_df):
-            return pm.LogNormal.dist(location / 2, spread / 2)
-        return pm.CustomDist.dist(
-            location / 2,
-            spread / 2,
-            dist=lambda mu, scale, size: pt.exp(family(mu, scale, size=size)),
-            logp=lambda sd, mu, scale: pm.logp(family(mu, scale), pt.log(sd)) - pt.log(sd),
-            class_name="LogStudentT",
-        )
-
-    location, spread, per_unit = (
-        values.reshape(-1, *(1,) * sigma.ndim)
-        for values in (prior.location, prior.spread, design.scale)
-    )
-    if size := len(effects):
-        own = slice(size) if "effect" in axes.coords else 0
-        about_sigma = log_scale(2 * pt.log(sigma * per_unit[own]) + location[own], spread[own])
-        positive["transform"] = Standardized(pt.log(unit * per_unit[own]))
-        tau = parts.prior("tau", pm.HalfFlat.dist() if flat else about_sigma, **positive)
-
-    # Only a FixedPrior ties the means' prior to the noise.
-    width = by_feature("width", _mean_width(system, parts.choices.wide))
-    width = width * (sigma if _is_fixed(system) else unit)
-    means = pm.Flat.dist() if flat else pm.Normal.dist(centre, width)
-    theta = parts.prior("mu", means, transform=Standardized(centre, unit))
-    if design.n_covariates:
-        steps = system.basis.scale.reshape(-1, *(1,) * sigma.ndim)
-        slopes = pm.Flat.dist() if flat else pm.Normal.dist(0, width * steps)
-        parts.prior("beta", slopes, transform=Standardized(0, unit * steps))
-
+    centre = _by_feature(parts, "centre", prior.centre)
+    unit = _by_feature(parts, "unit", prior.noise_guess**0.5)
+    _add_sigma(parts, system, unit)
+    if effects:
+        _add_tau(parts, system, unit)
+    theta = _add_fixed(parts, system, centre, unit)
     values = [
         standard(e.variable, shape=axes.shape(e.dims), dims=axes.dims(e.dims)) for e in effects
     ]
-    if design.pairs:
-        at = design.is_correlation
-        z = parts.prior("correlation_z", family(location[at], spread[at]))
-        parts.record("correlation", correlations(design, z))
-        values = [sum(w * values[j] for j, w in row.items()) for row in correlation_root(design, z)]
-    if design.copies:
-        first, later = [index for index, _ in design.copies], slice(-len(design.copies), None)
-        own_ratio = 2 * pt.log((tau[first] if size > 1 else tau) / (sigma * per_unit[first]))
-        ratio = log_scale(location[later] - own_ratio, spread[later])
-        ratio = parts.prior("tau_ratio", ratio, default_transform=log)
-        ratio = pt.concatenate([pt.ones((size + len(design.pairs), *sigma.shape)), ratio])
-        for index in design.variance_groups:
-            values[index] *= ratio[design.pattern.components[design.positions[index]]]
+    values = _in_groups(parts, system, _correlated(parts, system, values))
     for index, effect in enumerate(effects):
-        values[index] = ((tau[index] if size > 1 else tau) * values[index])[effect.levels]
+        tau = parts.model["tau"][index] if len(effects) > 1 else parts.model["tau"]
+        values[index] = (tau * values[index])[effect.levels]
         if typical := design.typical[index] / design.scale[index]:
             is_offset = "condition" in axes.coords and "condition" not in effect.dims
             theta = theta + typical * (values[index][:, None] if is_offset else values[index])
     parts.record("theta", theta)
     if design.sloped:
         parts.record("slopes", pt.stack([values[index] for index in design.sloped], axis=1))
-
-    if flat:
+    if prior.flat_power:
         _finish_flat(parts, system)
+
+
+def _add_sigma(parts: ModelParts, system: System, unit: Any) -> None:
+    prior = system.prior
+    if np.isinf(prior.noise_df).all():
+        parts.record("sigma", unit)
+    elif prior.flat_power:
+        parts.prior("sigma", pm.HalfFlat.dist(), **_positive(unit))
+    else:
+        # Few features leave next to no degrees of freedom, and so no sensible prior draws.
+        is_weak = prior.noise_df[prior.varying.argmax()] < 1 and not parts.choices.wide
+        df = 1.0 if is_weak else prior.noise_df[prior.varying.argmax()]
+        variance = _fitted_noise(system) if is_weak else prior.noise_squares / prior.noise_df
+        scale = _by_feature(parts, "noise_scale", np.sqrt(variance))
+        parts.prior("sigma", scaled_inverse_chi(df, scale), **_positive(unit))
+
+
+def _add_tau(parts: ModelParts, system: System, unit: Any) -> None:
+    prior, sigma = system.prior, parts.model["sigma"]
+    own = slice(len(system.design.components)) if "effect" in parts.axes.coords else 0
+    location, spread, per_unit = (values[own] for values in _by_parameter(parts, system))
+    about_sigma = _log_scale(prior, 2 * pt.log(sigma * per_unit) + location, spread)
+    default = pm.HalfFlat.dist() if prior.flat_power else about_sigma
+    parts.prior("tau", default, **_positive(unit * per_unit))
+
+
+def _add_fixed(parts: ModelParts, system: System, centre: Any, unit: Any) -> Any:
+    """Add ``mu``, which is returned, and any ``beta``."""
+    sigma, is_flat = parts.model["sigma"], system.prior.flat_power
+    width = _by_feature(parts, "width", _mean_width(system, parts.choices.wide))
+    # Only a FixedPrior ties the means' prior to the noise.
+    width = width * (sigma if _is_fixed(system) else unit)
+    means = pm.Flat.dist() if is_flat else pm.Normal.dist(centre, width)
+    mu = parts.prior("mu", means, transform=Standardized(centre, unit))
+    if system.design.n_covariates:
+        steps = system.basis.scale.reshape(-1, *(1,) * sigma.ndim)
+        slopes = pm.Flat.dist() if is_flat else pm.Normal.dist(0, width * steps)
+        parts.prior("beta", slopes, transform=Standardized(0, unit * steps))
+    return mu
+
+
+def _correlated(parts: ModelParts, system: System, values: list[Any]) -> list[Any]:
+    """Add the correlations, and mix the standardised effects by them."""
+    if not (design := system.design).pairs:
+        return values
+    location, spread = (own[design.is_correlation] for own in _by_parameter(parts, system)[:2])
+    z = parts.prior("correlation_z", parameter_family(system.prior, unnamed=True)(location, spread))
+    parts.record("correlation", correlations(design, z))
+    return [sum(w * values[j] for j, w in row.items()) for row in correlation_root(design, z)]
+
+
+def _in_groups(parts: ModelParts, system: System, values: list[Any]) -> list[Any]:
+    """Add ``tau_ratio``, and multiply each level's effects by that of its group."""
+    if not (design := system.design).copies:
+        return values
+    location, spread, per_unit = _by_parameter(parts, system)
+    tau, sigma = parts.model["tau"], parts.model["sigma"]
+    first, later = [index for index, _ in design.copies], slice(-len(design.copies), None)
+    first_ratio = 2 * pt.log((tau[first] if len(values) > 1 else tau) / (sigma * per_unit[first]))
+    ratio = _log_scale(system.prior, location[later] - first_ratio, spread[later])
+    ratio = parts.prior("tau_ratio", ratio, default_transform=log)
+    ratio = pt.concatenate([pt.ones((len(values) + len(design.pairs), *sigma.shape)), ratio])
+    return [
+        own * ratio[design.pattern.components[where]] if index in design.variance_groups else own
+        for index, (own, where) in enumerate(zip(values, design.positions, strict=True))
+    ]
+
+
+def _by_feature(parts: ModelParts, name: str, values: Array) -> Any:
+    return parts.data(name, values.reshape(parts.axes.shape(parts.dims["sigma"])))
+
+
+def _by_parameter(parts: ModelParts, system: System) -> list[Array]:
+    """The prior's locations and spreads, and the components' scales, to broadcast with sigma."""
+    arrays = system.prior.location, system.prior.spread, system.design.scale
+    return [values.reshape(-1, *(1,) * parts.model["sigma"].ndim) for values in arrays]
+
+
+def _positive(unit: Any) -> dict[str, Any]:
+    """The transforms of an SD of about the size ``unit``."""
+    return {"default_transform": log, "transform": Standardized(pt.log(unit))}
+
+
+def _log_scale(prior: Prior, location: Any, spread: Any) -> Any:
+    """The distribution of an SD, given that of the logarithm of its square."""
+    if np.isinf(prior.tail_df):
+        return pm.LogNormal.dist(location / 2, spread / 2)
+    family = parameter_family(prior, unnamed=True)
+    return pm.CustomDist.dist(
+        location / 2,
+        spread / 2,
+        dist=lambda mu, scale, size: pt.exp(family(mu, scale, size=size)),
+        logp=lambda sd, mu, scale: pm.logp(family(mu, scale), pt.log(sd)) - pt.log(sd),
+        class_name="LogStudentT",
+    )
 
 
 def effect_priors(parts: ModelParts, system: System, effects: list["Effect"]) -> dict[str, Any]:

@@ -85,6 +85,7 @@ class Formula:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Formula)
+            and self.has_intercept == other.has_intercept
             and (self.fixed, self.random) == (other.fixed, other.random)
             and all(np.array_equal(v, other.reference[n]) for n, v in self.reference.items())
         )

@@ -133,41 +133,19 @@ class Estimand:
         statistics, components = self.statistics, choose_components(self.statistics)
         if prior != "empirical":
             return System.build(statistics, prior, known_noise, components)
-        unit, (groups, names) = unit_of(statistics), self.variance_groups()
+        unit = unit_of(statistics)
         if unit == (ROW,) and Component(unit, False) not in components:
             components.append(Component(unit, False))
         is_unrepeated = known_noise is None and not statistics.squares.any()
         if is_unrepeated and len(statistics.conditions) > 1:
             statistics = replace(statistics, counts=(statistics.counts > 0).astype(float))
         components, twins = _distinct(statistics, components, is_unrepeated)
-        own = [i for i, component in enumerate(components) if component.columns == unit]
-        vague, precision, basis = None, _FLAT_PRECISION, self.basis
-        more_df: Array | int = 0
-        if unit and own and self.is_within(units := cell_levels(statistics, unit)):
-            vague, precision = own.pop(0), _VAGUE_PRECISION
-            components[vague] = replace(components[vague], block=None)
-            seen = group_means(statistics.flat()[0], np.ones(len(units)), units) > 0
-            more_df = seen.sum(axis=0) - 1
-            if moments := statistics.covariates:  # The offsets take in what is constant per unit.
-                within = varying_within(statistics, units)
-                keys = [key for key in basis.keys(moments) if key in within]
-                basis = CovariateBasis.of_keys(moments, statistics.counts, keys)
-        design = Design.build(statistics, len(basis.names), components)
-        by_group = dict.fromkeys(own, groups) if names else {}
-        design = replace(design, variance_groups=by_group, group_names=names, vague=vague)
-        shape = len(design.is_correlation), design.n_fixed
-        start = Prior.build(prior, statistics.pooled, shape, known_noise)
-        used_df = np.minimum(start.used_df + np.maximum(more_df, 0), statistics.pooled.count)
-        start = replace(
-            start,
-            location=start.location + _LOPSIDED * bool(twins and names),
-            fixed_precision=np.full(statistics.n_features, precision),
-            used_df=used_df * start.varying,
-            tail_df=_TAIL_DF,
-        ).with_correlations(design.is_correlation)
-        if known_noise is None:
-            start = _with_noise(start, 1e-6, start.noise_guess)
-        split = np.isin(np.arange(shape[0]), [] if names else twins)
+        basis, design, own = self._lay_out(statistics, components)
+        start = _starting_prior(statistics, design, known_noise)
+        if twins and design.group_names:  # What the groups differ in is then tau, and is learnt.
+            start = replace(start, location=start.location + _LOPSIDED * ~design.is_correlation)
+            twins = []
+        split = np.isin(np.arange(len(start.location)), twins)
 
         def with_split(prior: Prior, spread: float) -> Prior:
             location = np.where(split, -_LOPSIDED * (unit == (ROW,)), prior.location)
@@ -181,6 +159,24 @@ class Estimand:
         if own:
             system = learnt(learn_tails(system, own, n_jobs))
         return system if known_noise is not None else replace(system, prior=_moderated(system))
+
+    def _lay_out(
+        self, statistics: CellStatistics, components: list[Component]
+    ) -> tuple[CovariateBasis, Design, list[int]]:
+        """The fixed columns, the design, and which components are the units' random effects."""
+        unit, (groups, names) = unit_of(statistics), self.variance_groups()
+        own = [i for i, component in enumerate(components) if component.columns == unit]
+        vague, basis = None, self.basis
+        if unit and own and self.is_within(units := cell_levels(statistics, unit)):
+            vague = own.pop(0)
+            components[vague] = replace(components[vague], block=None)
+            if moments := statistics.covariates:  # The offsets take in what is constant per unit.
+                within = varying_within(statistics, units)
+                keys = [key for key in basis.keys(moments) if key in within]
+                basis = CovariateBasis.of_keys(moments, statistics.counts, keys)
+        design = Design.build(statistics, len(basis.names), components)
+        by_group = dict.fromkeys(own, groups) if names else {}
+        return basis, replace(design, variance_groups=by_group, group_names=names, vague=vague), own
 
     def on_coefficients(self, system: System, new_sites: bool) -> Array:
         """The weights on all of the system's coefficients, of shape (n_rows, n_coefficients).
@@ -255,6 +251,24 @@ def _distinct(
             twins += [len(kept)] * bool(is_noise)
             kept.append(component)
     return kept, twins
+
+
+def _starting_prior(statistics: CellStatistics, design: Design, known_noise: Array | None) -> Prior:
+    """All but flat in the fixed effects and the noise, before anything is learnt."""
+    shape = len(design.is_correlation), design.n_fixed
+    prior = Prior.build("empirical", statistics.pooled, shape, known_noise)
+    used_df, precision = prior.used_df, _FLAT_PRECISION
+    if design.vague is not None:  # Each further offset uses up a degree of freedom.
+        units = design.levels[:, design.vague]
+        seen = group_means(statistics.flat()[0], np.ones(len(units)), units) > 0
+        used_df, precision = used_df + np.maximum(seen.sum(axis=0) - 1, 0), _VAGUE_PRECISION
+    prior = replace(
+        prior,
+        fixed_precision=np.full(statistics.n_features, precision),
+        used_df=np.minimum(used_df, statistics.pooled.count) * prior.varying,
+        tail_df=_TAIL_DF,
+    ).with_correlations(design.is_correlation)
+    return prior if known_noise is not None else _with_noise(prior, 1e-6, prior.noise_guess)
 
 
 def _moderated(system: System) -> Prior:

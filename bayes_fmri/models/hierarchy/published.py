@@ -66,27 +66,9 @@ class PublishedFit:
             raise ValueError(
                 f"method={method!r} takes one domain type and no covariates. Use method='marginal'."
             )
-        shape = statistics.means.shape
-        separate = _per_class(statistics)
-        pooled = separate.pooled
-        collapsed = np.zeros(shape[1:], bool)
         if method in ("individual", "pooled"):
-            centre = np.where(pooled.count > 0, pooled.mean, np.nan).reshape(shape[1:])
-            count, theta, squares = statistics.counts, statistics.means, statistics.squares
-            if method == "pooled":
-                count, squares = (
-                    a.reshape(shape[1:]) for a in (pooled.count, pooled.total_squares)
-                )
-                theta = centre + np.zeros(shape)
-            variance = np.where(count > 1, squares / np.maximum(count, 1), _SINGLE_EXAMPLE_VARIANCE)
-            if noise is not None:
-                variance = noise + np.zeros(variance.shape)
-            theta, variance = (np.where(count > 0, a, np.nan) for a in (theta, variance))
-            between = np.full(shape[1:], 0.0 if method == "pooled" else np.inf)
-            return cls(
-                statistics, method, noise is not None, theta, centre, between, variance, collapsed
-            )
-
+            return cls._baseline(statistics, method, noise)
+        shape, separate = statistics.means.shape, _per_class(statistics)
         start = median_variance(statistics) if noise is None else noise + np.zeros(shape[1:])
         theta = np.empty(separate.flat()[1].shape)
         out = np.stack([start.ravel(), *np.empty((3, start.size))])
@@ -103,16 +85,27 @@ class PublishedFit:
                 stacklevel=2,
             )
         variance, centre, between, flags = out.reshape(4, *shape[1:])
-        return cls(
-            statistics,
-            method,
-            noise_is_known,
-            theta.reshape(shape),
-            centre,
-            between,
-            variance,
-            flags > 0,
-        )
+        estimates = theta.reshape(shape), centre, between, variance, flags > 0
+        return cls(statistics, method, noise_is_known, *estimates)
+
+    @classmethod
+    def _baseline(
+        cls, statistics: CellStatistics, method: str, noise: Array | None
+    ) -> "PublishedFit":
+        """Plain means and variances, of each domain or of all."""
+        shape, pooled = statistics.means.shape, _per_class(statistics).pooled
+        centre = np.where(pooled.count > 0, pooled.mean, np.nan).reshape(shape[1:])
+        count, theta, squares = statistics.counts, statistics.means, statistics.squares
+        if method == "pooled":
+            count, squares = (a.reshape(shape[1:]) for a in (pooled.count, pooled.total_squares))
+            theta = centre + np.zeros(shape)
+        variance = np.where(count > 1, squares / np.maximum(count, 1), _SINGLE_EXAMPLE_VARIANCE)
+        if noise is not None:
+            variance = noise + np.zeros(variance.shape)
+        theta, variance = (np.where(count > 0, a, np.nan) for a in (theta, variance))
+        between = np.full(shape[1:], 0.0 if method == "pooled" else np.inf)
+        estimates = theta, centre, between, variance, np.zeros(shape[1:], bool)
+        return cls(statistics, method, noise is not None, *estimates)
 
     @property
     def basis(self) -> CovariateBasis:
