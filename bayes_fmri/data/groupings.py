@@ -97,15 +97,15 @@ class Target:
             return labels.dtype.kind in "iuf" and np.array_equal(labels, self.values)
         return self.hardly_varies_within(groups) and not self.is_replicated_in(groups)
 
-    def differs_between(self, groups: Array, within: Array) -> bool:
-        """Whether an F test at 5% finds it to differ between groups, inside those ``within``."""
+    def differs_between(self, groups: Array, within: Array, n_tests: int = 1) -> bool:
+        """Whether it differs between groups, inside those ``within``: an F test at 5% in all."""
         parts = combine(within, groups)
         left, n_parts = self.squares_within(parts), parts.max() + 1
         df = np.array([n_parts - combine(within).max() - 1, len(parts) - n_parts])
         if not df.all():
             return False
         ratio = (self.squares_within(within) - left) / df[0] / max(left / df[1], 1e-300)
-        return bool(fdtrc(*df * max(self.n_classes - 1, 1), max(ratio, 0)) < 0.05)
+        return bool(fdtrc(*df * max(self.n_classes - 1, 1), max(ratio, 0)) < 0.05 / n_tests)
 
 
 def stretches(target: Target, runs: Array, times: Array, is_timed: bool) -> Array | None:
@@ -144,6 +144,7 @@ def exchangeable(target: Target, unit: Grouping, groupings: list[Grouping]) -> l
     first = np.unique(unit.codes, return_index=True)[1]
     found: list[Grouping] = []
     block = np.zeros(len(first), np.intp)
+    n_tests = len({one.columns for one in groupings if one.name not in _CHAIN})
     for one in groupings:
         # Someone who took part in two studies moves with the first.
         holds = is_nested(unit.codes, one.codes) or (one.name, unit.name) == ("site", "subject")
@@ -152,7 +153,7 @@ def exchangeable(target: Target, unit: Grouping, groupings: list[Grouping]) -> l
         own, codes = target.take(first), one.codes[first]
         is_day = one.name.endswith(" in session") and unit.name.endswith("run")
         is_day = is_day and own.varies_within(combine(block, codes))
-        if one.name in _CHAIN or is_day or own.differs_between(codes, block):
+        if one.name in _CHAIN or is_day or own.differs_between(codes, block, n_tests):
             found.append(one)
             block = combine(block, codes)
     return found

@@ -11,13 +11,18 @@ Role: TypeAlias = Literal[
     "stimulus", "condition", "trait",
 ]  # fmt: skip
 
+_AMOUNTS = (
+    "age", "iq", "fiq", "viq", "piq", "education", "bmi", "tr", "duration", "rt", "responsetime",
+    ".*rating", "severity", "symptom", ".*score", ".*total",
+)  # fmt: skip
+
 #: Outermost first. A name is also known in any letter case, in the plural, and with a suffix
 #: such as ``_id``.
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "study": ("study", "studies", "dataset", "cohort", "experiment", "project"),
     "site": ("site", "centre", "center", "lab", "institution", "hospital"),
     # A place like a site, except that people are not numbered afresh at each.
-    "scanner": ("scanner",),
+    "scanner": ("scanner", "batch"),
     # A bare "patient" is as often a diagnosis as a name.
     "subject": (
         "subject", "participant", "sub", "subj", "person", "people", "individual", "volunteer",
@@ -33,8 +38,8 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "condition": ("condition", "trialtype"),
     # Values that repeat without making the rows share anything.
     "trait": (
-        "age", "sex", "gender", "handedness", "diagnosis", "dx", "dxgroup", "iq", "fiq", "viq",
-        "piq", "education", "tr", "duration", "rt", "responsetime", "rating", "file",
+        *_AMOUNTS, "sex", "gender", "handedness", "diagnosis", "dx", "dxgroup", "race", "ethnicity",
+        "medication", "medicated", "meds", "smoker", "smoking", "comorbidity", ".*status", "file",
     ),
 }  # fmt: skip
 
@@ -43,17 +48,23 @@ PLACES: tuple[Role, ...] = ("study", "site", "scanner")
 OCCASIONS: tuple[Role, ...] = ("session", "task", "run", "block", "trial", "onset")
 
 _SUFFIX = "(id|name|label|number|num|no|nr|code|key|index|idx)?s?"
-_PATTERNS = {
-    role: re.compile(f"({'|'.join(names)}){_SUFFIX}") for role, names in USUAL_NAMES.items()
-}
 _ID_PREFIXES = ("sub", "subj", "subject", "participant", "ses", "session", "run")
 
 
 @lru_cache(maxsize=4096)
 def role_of(name: Any) -> Role | None:
     """What a column called ``name`` holds: ``"SITE_ID"`` gives ``"site"``, and ``"day"`` None."""
+    return next((role for role, names in USUAL_NAMES.items() if _is_among(name, names)), None)
+
+
+def is_amount(name: Any) -> bool:
+    """Whether whole numbers called ``name`` measure something, as ages do, and are no codes."""
+    return _is_among(name, _AMOUNTS)
+
+
+def _is_among(name: Any, names: tuple[str, ...]) -> bool:
     letters = re.sub(r"[\W_]+", "", str(name).casefold())
-    return next((role for role, known in _PATTERNS.items() if known.fullmatch(letters)), None)
+    return bool(re.fullmatch(f"({'|'.join(names)}){_SUFFIX}", letters))
 
 
 def named(names: Iterable[Any], *roles: Role) -> list[Any]:

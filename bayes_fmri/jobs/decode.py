@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.base import is_classifier
 
 from bayes_fmri import evaluation, models
-from bayes_fmri.data.roles import role_of
+from bayes_fmri.data.roles import is_amount
 from bayes_fmri.io.cohort import fit_plan
 from bayes_fmri.io.plan import plan_trials
 from bayes_fmri.io.results import write_tsv
@@ -86,8 +86,8 @@ def _is_regression(labels: pd.Series, model: str | None) -> bool:
     if model in MODELS and not is_whole:
         raise ValueError(f"{labels.name!r} is continuous, so use --model regression.")
     are_codes = len(counts) <= _MOST_NUMBERED_CLASSES or counts.min() == counts.max() > 1
-    is_amount = role_of(labels.name) == "trait" and len(counts) > 3  # Such as a rating or an age.
-    return model == "regression" if model else not is_whole or is_amount or not are_codes
+    are_codes &= not is_amount(labels.name) or len(counts) <= 3
+    return model == "regression" if model else not (is_whole and are_codes)
 
 
 def _contrasts(formulas: list[str] | None, conditions: list[Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from bayes_fmri.mining.search_kernel import Bounds, Candidates
 from bayes_fmri.mining.settings import check_correlation, check_fraction, check_support, least_count
 
 MAX_GROUPS = 5_000_000
-_DEFAULT_SUPPORT = 0.02
+DEFAULT_SUPPORT = 0.02
 _SUMMARY_LENGTH = 10
 _OUTPUTS = {
     "all": search_kernel.ALL,
@@ -100,7 +100,7 @@ class Query:
         """The units of support that make a group frequent."""
         if self.min_support is None and self.top_k and self.output in ("all", "closed"):
             return 1
-        support = check_support(_DEFAULT_SUPPORT if self.min_support is None else self.min_support)
+        support = check_support(DEFAULT_SUPPORT if self.min_support is None else self.min_support)
         if isinstance(support, int):
             return support * len(counter.thresholds)
         return least_count(support, int(counter.totals().sum()))

@@ -9,6 +9,7 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import evenly
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.mining.correlation import static_correlation
+from bayes_fmri.mining.search import DEFAULT_SUPPORT
 from bayes_fmri.mining.settings import check_thresholds, read_length
 from bayes_fmri.reports import figures
 from bayes_fmri.reports.page import (
@@ -155,7 +156,7 @@ def _pair_matrix(pairs: pd.DataFrame, scans: Scans) -> Any:
 def _group_methods(settings: Mapping[str, Any]) -> list[str]:
     window, step = _length(settings["window"]), _length(settings["step"])
     needs_none = settings["top_k"] and settings["output"] in ("all", "closed")
-    least = settings["min_support"] or (None if needs_none else 0.02)
+    least = settings["min_support"] or (None if needs_none else DEFAULT_SUPPORT)
     unit = "windows" if settings["measure"] == "windows" else "volumes"
     rule = _rule(settings["threshold"], None)
     if check_thresholds(settings["threshold"])[1]:

@@ -7,7 +7,7 @@ import pytest
 from bayes_fmri import read_scans
 from bayes_fmri.data import StudyDesign
 from bayes_fmri.data.labels import is_nested
-from bayes_fmri.data.roles import id_key, role_of
+from bayes_fmri.data.roles import id_key, is_amount, role_of
 from bayes_fmri.models import HierarchicalNormal
 
 PERSON, SESSION, RUN, TRIAL = np.indices((8, 2, 4, 6)).reshape(4, -1)
@@ -73,8 +73,17 @@ def test_a_label_of_unknown_name_is_used_as_the_design_implies():
     assert read(TRIAL % 2, subject=PERSON, picture=TRIAL).unit.name == "picture"
     person, batch = np.arange(80), np.arange(80) // 40
     y = (person % 8 == 0) ^ batch
-    blocks = read(y, subject=person, batch=batch, hand=person // 8 % 2).blocks
-    assert [one.name for one in blocks] == ["batch"]
+    blocks = read(y, subject=person, wave=batch, hand=person // 8 % 2).blocks
+    assert [one.name for one in blocks] == ["wave"]
+
+
+def test_a_table_of_phenotypes_makes_no_blocks():
+    rng, ill = np.random.default_rng(0), np.arange(80) % 2
+    about = {f"answer{number}": rng.integers(4, size=80) for number in range(40)}
+    about["Medication"] = ill * (rng.random(80) < 0.7)
+    about["ADOS_TOTAL"] = rng.integers(20, size=80) + 10 * ill
+    design = read(ill, subject=np.arange(80), **about)
+    assert (design.unit.name, design.blocks) == ("subject", [])
 
 
 def test_an_index_without_a_name_counts_unless_it_numbers_the_rows():
@@ -119,3 +128,9 @@ def test_stray_text_in_a_numeric_column_is_refused_with_its_line(tmp_path):
     people = read_scans(sorted(tmp_path.glob("sub-*")), participants=path).metadata
     with pytest.raises(ValueError, match=r"3l.*line 11"):
         HierarchicalNormal(covariates="age").fit(np.arange(10.0), people[["subject", "age"]])
+
+
+def test_scores_are_amounts_and_diagnoses_are_codes():
+    names = "Age", "bdi_total", "pain ratings", "diagnosis", "smoking_status"
+    assert {role_of(name) for name in names} == {"trait"}
+    assert [is_amount(name) for name in names] == [True, True, True, False, False]
