@@ -140,6 +140,16 @@ def test_new_people_are_adapted_to_their_own_cluster(baseline):
         assert model.adapt(X).score(X, y) > model.score(X, y) - 0.01
 
 
+def test_a_site_is_not_moved_to_one_cluster():
+    rng, person = np.random.default_rng(0), np.arange(180)
+    y, cluster, site = person % 2, person // 2 % 2, person // 60
+    X = PATTERNS[y] + 1.5 * rng.normal(size=(2, 24))[cluster] + rng.normal(size=(180, 24))
+    X = pd.DataFrame(X, pd.MultiIndex.from_arrays([site, person], names=["site", "subject"]))
+    model = DomainMixture().fit(X[:120], y[:120])
+    assert model.n_clusters_ == 2
+    assert abs(model.adapt(X[120:]).adaptation_.offsets).mean() < 0.25
+
+
 def test_sessions_and_single_classes_may_come_together():
     model, parts = fitted("lda"), (rows(30, [0, 1, 2] * 6, 1), rows(10, [0] * 18, 2))
     adapted = model.adapt(pd.concat(X for X, _ in parts))

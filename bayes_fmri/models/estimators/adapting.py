@@ -1,8 +1,8 @@
 """``adapt`` for the hierarchical classifiers: what their fit expects of each domain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 class AdaptingClassifier(GridClassifier):
     """A classifier on one grid of means that can learn domains' offsets without labels."""
 
-    def _placements(self, domain: int) -> list[int]:
-        """The positions, for ``_signatures``, of the means that a domain may have."""
-        return [domain]
+    def _placements(self, domain: int) -> dict[int, float]:
+        """The chance of each set of means that a domain may have, by place in ``_signatures``."""
+        return {domain: 1.0}
 
     def _adapted(self, batch: Batch, studies: Studies | None, class_counts: Array) -> Self:
         """A copy with the offset and scale of each domain in ``batch``."""
@@ -49,22 +49,28 @@ class AdaptingClassifier(GridClassifier):
         gains = np.array([np.median(gains[codes == code]) for code in range(len(labels))])
         covariates = self._standard_covariates(batch)
         placements = [self._placements(domain) for domain in domains[firsts].tolist()]
-        distinct = np.unique(np.concatenate(placements))
+        distinct = np.unique([place for places in placements for place in places])
         rules = dict(zip(distinct.tolist(), self._signatures(distinct, new), strict=True))
         variance, offset_ratio = _spreads(self.means_fit_.statistics)
         separation = self.decoder_.calibration.separation if self.decoder_ else 0.0
 
+        def expected(code: int, rule: Sequence[Any]) -> tuple[Array, Signature]:
+            (means, weights, slopes, sharpness), rows, ran = rule, codes == code, possible[code]
+            classes = means[ran], weights[ran], class_counts[ran] / class_counts[ran].sum()
+            signature = Signature(*classes, variance, separation * sharpness, most, offset_ratio)
+            return batch.values[rows] / gains[code] - covariates[rows] @ slopes, signature
+
         def batches() -> Iterator[tuple[Array, Signature]]:
-            for code, (places, ran) in enumerate(zip(placements, possible, strict=True)):
-                rows, shares, options = codes == code, class_counts[ran], []
-                for means, weights, slopes, sharpness in (rules[place] for place in places):
-                    classes = means[ran], weights[ran], shares / shares.sum()
-                    found = Signature(
-                        *classes, variance, separation * sharpness, most, offset_ratio
-                    )
-                    values = batch.values[rows] / gains[code] - covariates[rows] @ slopes
-                    options.append((values, found))
-                yield min(options, key=lambda one: one[1].misfit(one[0]) if places[1:] else 0)
+            for code, chances in enumerate(placements):
+                own = [rules[place] for place in chances]
+                if len(own) == 1:
+                    yield expected(code, own[0])
+                elif columns == self.statistics_.effects.columns:
+                    options = (expected(code, rule) for rule in own)
+                    yield min(options, key=lambda option: option[1].misfit(option[0]))
+                else:  # A site's people need not be placed alike.
+                    parts = zip(*own, strict=True)
+                    yield expected(code, [np.average(p, 0, [*chances.values()]) for p in parts])
 
         offsets, scales = learn_shifts(batches(), has_one_class, counts.sum())
         offsets, scales = offsets * units[firsts, None], scales * gains / units[firsts]

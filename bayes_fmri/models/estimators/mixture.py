@@ -175,11 +175,11 @@ class DomainMixture(HierarchicalClassifier):
         scales = self.domain_units_, self.domain_noise_
         return NaiveBayesDecoder.learn(self.means_fit_, batches, scales, earlier, self.n_jobs)
 
-    def _placements(self, domain: int) -> list[int]:
-        """A new domain may join any cluster."""
-        n_fitted, n_options = len(self.means_fit_.labels), len(self.means_fit_.placements([])[1])
-        first = n_fitted + (domain - n_fitted) * n_options
-        return [domain] if domain < n_fitted else [*range(first, first + n_options)]
+    def _placements(self, domain: int) -> dict[int, float]:
+        """A new domain may join any cluster, or start its own."""
+        n_fitted, chances = len(self.means_fit_.labels), self.means_fit_.placements([])[1]
+        first = n_fitted + (domain - n_fitted) * len(chances)
+        return {domain: 1.0} if domain < n_fitted else dict(enumerate(chances.tolist(), first))
 
     def _log_likelihood(self, examples: Examples, new: list[Label], posterior: Any) -> Array:
         fit, drawn = self.means_fit_, None
