@@ -122,9 +122,8 @@ def _calibrate(
         return Confidence(1.0, doubt_of_classes(0)), found, 0.0
     evidence = np.concatenate([each.evidence for each in found if len(each.rows)], axis=1)
     expected = _earned(count)
-    if isinstance(model.target, Numbers) and not any(
-        s.loadings.supported.any() for s in model.spaces
-    ):
+    has_factors = any(space.loadings.supported.any() for space in model.spaces)
+    if isinstance(model.target, Numbers) and not has_factors:
         expected *= _SLOPE_WITHOUT_FACTORS
     tried = [model.target.calibrate(each, truth, expected, count) for each in evidence]
     best = int(np.argmin([each.loss for each in tried] + _OWN_VARIANCE_COST * (own_variances > 0)))

@@ -173,10 +173,8 @@ class DomainReadouts:
         codes = multiply_by(domain, code_covariance, found.linear)
         taken, rest = self._mixing(own_variance) @ self.solved[:, :n, n:], -self.solved[:, n:, n:]
         effects = self.readout.slopes - np.pad(taken, [(0, 0), (0, 0), (n_targets, 0)])
-        mean, covariance = (
-            multiply_by(domain, effects.mT, codes),
-            effects.mT @ code_covariance @ effects,
-        )
+        mean = multiply_by(domain, effects.mT, codes)
+        covariance = effects.mT @ code_covariance @ effects
         free = slice(n_targets, n_factors)
         mean[:, free] += multiply_by(domain, rest * self.on[:, None], projection[:, free])
         mean[:, free] += (self.code_means[:, None] @ taken)[domain, 0]

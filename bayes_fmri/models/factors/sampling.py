@@ -111,10 +111,8 @@ class FactorSampling:
         sets, labels = pd.factorize(self.levels[by][trials.numbers]) if by else (None, None)
         logp = None if self.choices.likelihood == "normal" else self._compile_logp()
         draws = {rv.name: np.concatenate(posterior[rv.name].values) for rv in self.model.free_RVs}
-        values, found = (
-            np.where(np.isnan(trials.values), np.nanmax(trials.values), trials.values),
-            [],
-        )
+        values = np.where(np.isnan(trials.values), np.nanmax(trials.values), trials.values)
+        found = []
         with one_blas_thread():
             for at in range(len(draws["sigma"])):
                 draw = {name: each[at] for name, each in draws.items()}

@@ -97,10 +97,8 @@ class LinearDecoder:
         system, held = source.system, earlier.covariance if earlier else None
         covariates = system.basis.standardize(batch.covariates)
         ones, codes = np.ones(len(covariates)), (batch.domains.codes, batch.condition_codes)
-        examples, plain = (
-            Examples(batch.values, *codes, covariates, ones, ones),
-            plain_scale(system),
-        )
+        examples = Examples(batch.values, *codes, covariates, ones, ones)
+        plain = plain_scale(system)
         n_held = n_tuned = len(batch.values) + (held.n_examples if held else 0)
         if offer:
             source = offer[0].choose(source)
@@ -129,9 +127,8 @@ class LinearDecoder:
         )
 
     def _is_tuned(self, n_examples: int, n_conditions: int) -> bool:
-        return (
-            n_examples < _RETUNE_GROWTH * self.n_tuned and self.rules.n_conditions == n_conditions
-        )
+        has_doubled = n_examples >= _RETUNE_GROWTH * self.n_tuned
+        return not has_doubled and self.rules.n_conditions == n_conditions
 
     def _tuning(self) -> Tuning:
         own = self.covariance

@@ -52,10 +52,8 @@ def feature_scale(
         return scale
     between = between_classes(means.population, means.population_variance)[used]
     if plain is not None:
-        relevance, noise = (
-            1 + f_weight * extra_weight(between * plain[used] ** 2),
-            plain[used] ** -2,
-        )
+        noise = plain[used] ** -2
+        relevance = 1 + f_weight * extra_weight(between * plain[used] ** 2)
     else:
         noise = means.noise[used] + between * _PRIOR_EXAMPLES / (n_examples + _PRIOR_EXAMPLES)
         relevance = 1 + f_weight * extra_weight(between / noise, len(noise))

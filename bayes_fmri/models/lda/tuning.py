@@ -192,10 +192,8 @@ def _choose(
         distance = float(found.distance.sum()) / len(rows)
         bias, own_bias = distance / 2 * np.concatenate([fold.variances for fold in folds], axis=1)
         population, sizes = found.population + bias, np.concatenate([fold.sizes for fold in folds])
-        own, lengths = (
-            found.own + own_bias - population,
-            noisy_lengths(found.lengths, bias, borrows),
-        )
+        own = found.own + own_bias - population
+        lengths = noisy_lengths(found.lengths, bias, borrows)
         scores = ClassScores(
             population, own, bias, is_new, sizes.astype(float), covariates, lengths
         )
