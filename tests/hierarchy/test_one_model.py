@@ -150,6 +150,21 @@ def test_the_tail_of_a_skewed_population_is_part_of_its_mean(kind):
     assert HierarchicalNormal().fit(1.0 * X).mu_.mean() == pytest.approx(X.mean(), rel=0.03)
 
 
+@pytest.mark.parametrize("n_features", [1, 20])
+@pytest.mark.parametrize("kind", ["lognormal", "either side", "rare events"])
+def test_so_it_is_with_a_few_features(kind, n_features):
+    rng, shape = np.random.default_rng(0), (200, n_features)
+    X = 1.0 * (rng.random(shape) < 0.03) if kind == "rare events" else rng.lognormal(size=shape)
+    X *= (-1) ** np.arange(n_features) if kind == "either side" else 1
+    assert_allclose(HierarchicalNormal().fit(X, np.arange(200)).mu_, X.mean(axis=0), rtol=1e-3)
+
+
+def test_an_artefact_in_a_single_feature_is_no_skew():
+    values = np.append(np.random.default_rng(0).normal(size=39), 40)
+    model = HierarchicalNormal().fit(values, np.arange(40))
+    assert model.mu_.item() == pytest.approx(values[:-1].mean(), abs=0.05)
+
+
 def test_an_outlier_keeps_their_own_mean_and_student_t_people_their_coverage():
     rng, person = np.random.default_rng(0), np.repeat(np.arange(20), 10)
     own = rng.standard_t(3, (20, 1500))

@@ -6,7 +6,9 @@ residual when it is left out of the fit, over the spread of everybody else's. It
 precision then sets the scale of its prior, and given those scales the model is normal again.
 
 Where most people have outliers, and to one side, the population is skewed. Discounting those would
-bias its mean, so only a person who has far more of them than is usual is then discounted.
+bias its mean, so only a person who has far more of them than is usual is then discounted. Few
+features give nobody enough outliers to show either, so there the skew is read from the bulk of the
+residuals, and nobody is discounted under it.
 """
 
 import math
@@ -29,6 +31,10 @@ _USUAL_SHARE, _PRIOR_FEATURES = 0.005, 20
 _SAMPLED_FEATURES, _EM_STEPS = 512, 8
 # An effect that weighs less than this has pulled at the others' residuals, and may mask another.
 _GROSS, _MOST_PASSES = 0.25, 3
+_FEW_FEATURES = 100
+# The trimmed L-skewness of a skewed population (an exponential's is 0.25), and how that varies.
+_USUAL_SKEW, _SKEW_SPREAD = 0.2, 0.1
+_TRIMMED_SHARE, _LEAST_EVIDENCE = 0.05, 2.0
 
 
 def learn_tails(system: System, components: list[int], n_jobs: int | None) -> Tails:
@@ -50,6 +56,10 @@ def learn_tails(system: System, components: list[int], n_jobs: int | None) -> Ta
         found = (found + _USUAL_SHARE * _PRIOR_FEATURES) / (n_sampled + _PRIOR_FEATURES)
         shares = np.maximum(found, np.float32(_USUAL_SHARE))
     doubt = _beyond_skew(expit(odds + logit(shares)) * np.sign(squares), peers)
+    if n_sampled < _FEW_FEATURES:
+        residuals = np.where(spare > 1e-3, np.sign(squares) * np.sqrt(abs(squares)), np.nan)
+        for group in range(peers.max() + 1):
+            doubt[peers == group] *= not _is_skewed(residuals[peers == group])
 
     size, features = len(owners), np.arange(len(prior.centre))
     tails = Tails(np.ones((size, len(features))), np.zeros(size), np.ones(size))
@@ -126,6 +136,30 @@ def _beyond_skew(outlying: Array, peers: Array) -> Array:
             excess = np.maximum(excess - 2 * np.sqrt(skew / size), 0)
             doubt[peers == group, 0] = excess**4 / (excess**4 + skew**4)
     return doubt
+
+
+def _is_skewed(residuals: Array) -> bool:
+    """Whether residuals (person, feature) lean to one side, leaving aside the most extreme."""
+    counts = (~np.isnan(residuals)).sum(axis=0)
+    trimmed = np.ceil(_TRIMMED_SHARE * counts)
+    size = np.maximum(counts - 2 * trimmed, 1)
+    ranks = (2 * (np.arange(len(residuals))[:, None] - trimmed) + 1) / size - 1
+    is_kept = abs(ranks) < 1
+    ordered = np.nan_to_num(np.sort(residuals, axis=0)) * is_kept
+    ordered -= ordered.sum(axis=0) / size * is_kept
+    second, third = (np.vecdot(ordered, own, axis=0) for own in (ranks, 1.5 * ranks**2))
+    # Where the bulk is flat, as with rare events, the extremes are all that there is to estimate.
+    skew = np.divide(
+        third, second, np.sign(np.nansum(residuals**3, axis=0), dtype=float), where=second > 1e-4
+    )
+    judged = (size > 3) & np.nan_to_num(residuals).any(axis=0)
+    skew, error = skew[judged], 0.18 / size[judged]  # Its variance in a normal sample.
+    wider = error + _SKEW_SPREAD**2
+    gaps = skew - np.array([[-_USUAL_SKEW], [_USUAL_SKEW]])
+    odds = (skew**2 / error - gaps**2 / wider + np.log(error / wider)) / 2
+    # All features lean left, or all right, or each leans its own way or not at all.
+    mixed = np.logaddexp(np.logaddexp(*odds), 0) - np.log(3)
+    return bool(np.logaddexp.reduce([*odds.sum(axis=1), mixed.sum()]) > np.log(3 * _LEAST_EVIDENCE))
 
 
 def _outlier_odds(squares: Array, spare: Array, peers: Array) -> tuple[Array, Array]:
