@@ -64,6 +64,10 @@ def test_a_committed_file_gives_what_it_gave(folder, latest, kind):
         elif folder.name == "format_1" and name == "updated/coclustering_":
             # A further batch clusters everyone again, under today's prior.
             np.testing.assert_allclose(found[name], latest[kind][name], 0, 0.01, err_msg=name)
+        elif (folder.name, kind, name) == ("format_1", "normal_covariates", "saved/predict"):
+            # The SD of a prediction now holds the slopes' error too.
+            np.testing.assert_allclose(found[name][0], expected[0], 0, 1e-5)
+            np.testing.assert_allclose(found[name][1], expected[1], 0.06)
         elif folder.name == "format_1" and gains_a_slope(kind, name):
             assert "|" in found["updated/tau_/coords"].item()
         elif folder.name == "format_1" and is_learnt_again(kind, name, expected):
