@@ -81,11 +81,15 @@ def test_an_example_is_scored_with_the_correlation_of_the_others(study):
     between = np.eye(len(X)) + same * (ratios[0] + ratios[1] * np.equal.outer(study.y, study.y))
     fixed = np.column_stack([np.eye(2)[study.y], age])
 
-    def scatter(kept):
+    def precision(kept):
         inverse, own = np.linalg.inv(between[np.ix_(kept, kept)]), fixed[kept]
-        inverse -= inverse @ own @ np.linalg.solve(own.T @ inverse @ own, own.T @ inverse)
-        values = np.nan_to_num(X - np.nanmean(X, axis=0))[kept]
-        return values.T @ inverse @ values
+        return inverse - inverse @ own @ np.linalg.solve(own.T @ inverse @ own, own.T @ inverse)
+
+    filled, weights = X.copy(), precision(np.ones(len(X), bool))[0]
+    filled[0, 1] = -weights[1:] @ X[1:, 1] / weights[0]  # Its prediction from the rest.
+
+    def scatter(kept):
+        return filled[kept].T @ precision(kept) @ filled[kept]
 
     options = {"draws": 200, "chains": 1, "posterior_predictive": True, "random_state": 0}
     result = model.sample(*data, features=FEATURES, **options)

@@ -66,7 +66,7 @@ class FixedTerms:
         on_classes, on_slopes = np.hsplit(weights, [counts.shape[1]])
         has_classes = ~((on_classes != 0) @ ~counts.any(axis=0))
         if moments is None:
-            return has_classes
+            return np.asarray(has_classes)
         # Each cell counts once, or a very precise one would pass for the only one.
         present = (counts > 0)[:, :, None]
         means = matrix.T @ moments.means - self.basis.offset[:, None]

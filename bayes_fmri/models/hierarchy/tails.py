@@ -138,22 +138,24 @@ def _beyond_skew(outlying: Array, peers: Array) -> Array:
     return doubt
 
 
-def _is_skewed(residuals: Array) -> bool:
-    """Whether residuals (person, feature) lean to one side, leaving aside the most extreme."""
+def _trimmed_skewness(residuals: Array) -> tuple[Array, Array]:
+    """The L-skewness of each column that has one, and its variance in a normal sample."""
     counts = (~np.isnan(residuals)).sum(axis=0)
     trimmed = np.ceil(_TRIMMED_SHARE * counts)
     size = np.maximum(counts - 2 * trimmed, 1)
     ranks = (2 * (np.arange(len(residuals))[:, None] - trimmed) + 1) / size - 1
-    is_kept = abs(ranks) < 1
-    ordered = np.nan_to_num(np.sort(residuals, axis=0)) * is_kept
-    ordered -= ordered.sum(axis=0) / size * is_kept
-    second, third = (np.vecdot(ordered, own, axis=0) for own in (ranks, 1.5 * ranks**2))
+    ordered, is_kept = np.nan_to_num(np.sort(residuals, axis=0)), abs(ranks) < 1
+    gaps = (ordered - (ordered * is_kept).sum(axis=0) / size) * is_kept
+    second, third = (gaps * ranks).sum(axis=0), 1.5 * (gaps * ranks**2).sum(axis=0)
     # Where the bulk is flat, as with rare events, the extremes are all that there is to estimate.
-    skew = np.divide(
-        third, second, np.sign(np.nansum(residuals**3, axis=0), dtype=float), where=second > 1e-4
-    )
-    judged = (size > 3) & np.nan_to_num(residuals).any(axis=0)
-    skew, error = skew[judged], 0.18 / size[judged]  # Its variance in a normal sample.
+    skew = np.where(second > 1e-4, third / np.maximum(second, 1e-4), np.sign((ordered**3).sum(0)))
+    judged = (size > 3) & ordered.any(axis=0)
+    return skew[judged], 0.18 / size[judged]
+
+
+def _is_skewed(residuals: Array) -> bool:
+    """Whether residuals (person, feature) lean to one side, leaving aside the most extreme."""
+    skew, error = _trimmed_skewness(residuals)
     wider = error + _SKEW_SPREAD**2
     gaps = skew - np.array([[-_USUAL_SKEW], [_USUAL_SKEW]])
     odds = (skew**2 / error - gaps**2 / wider + np.log(error / wider)) / 2
