@@ -8,9 +8,10 @@ from scipy.ndimage import gaussian_filter
 
 from bayes_fmri import Graph, Parcels, load
 from bayes_fmri.models import HierarchicalGNB, HierarchicalNormal
+from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.spatial.adaptive import AdaptiveMap
 from bayes_fmri.models.spatial.basis import ChebyshevBasis, EigenBasis
-from bayes_fmri.models.spatial.estimates import unit_errors
+from bayes_fmri.models.spatial.estimates import estimate_contrasts, unit_errors
 from benchmarks.spatial import Brain
 from models import spatial_groups
 
@@ -78,7 +79,8 @@ def test_error_maps_are_the_terms_of_the_sandwich_estimator():
     system = HierarchicalNormal(covariates="rating", spatial=GRAPH).fit(X, table).spatial_.system
     residuals = X - np.outer(rating, rating @ X / (rating @ rating))
     expected = (rating[:, None] * residuals).reshape(8, 10, -1).sum(axis=1) / (rating @ rating)
-    found = unit_errors(system, np.array([0, system.basis.scale[0]]), np.arange(256))
+    fixed = MarginalFit.at_centre(system).solution.fixed
+    found = unit_errors(system, fixed, np.array([0, system.basis.scale[0]]), np.arange(256))
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
@@ -232,3 +234,17 @@ def test_each_term_has_its_own_amplitude_in_an_unbalanced_design():
     covered = abs(adaptive) < 1.96 * fit.population("theta_sd").reshape(theta.shape)
     assert 0.93 < covered.mean() < 0.98
     assert covered[..., RADIUS < 2].mean() > 0.9
+
+
+@pytest.mark.parametrize("is_between", [False, True])
+def test_classes_judged_together_agree_with_each_one_alone(is_between):
+    rng, (person, y, _) = np.random.default_rng(0), np.indices((12, 4, 2)).reshape(3, -1)
+    y = person % 4 if is_between else y
+    X = rng.normal(size=(96, 256)) + rng.normal(size=(12, 4, 256))[person, y] * (1 + y[:, None] / 2)
+    system, live = HierarchicalGNB().fit(X, y, person).means_fit_.system, np.arange(256)
+    rows = np.eye(4) - 0.25
+    for row, together in zip(rows, estimate_contrasts(system, rows, live, False, 1), strict=True):
+        (alone,) = estimate_contrasts(system, row[None], live, False, 1)
+        assert abs((together.mean - alone.mean) / alone.standard_error).max() < 0.1
+        np.testing.assert_allclose(together.standard_error, alone.standard_error, rtol=0.05)
+        np.testing.assert_allclose(together.errors, alone.errors)

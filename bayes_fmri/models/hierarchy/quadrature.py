@@ -92,9 +92,11 @@ class Quadrature:
         bend = np.nan_to_num(gradients[0] - gradients[1:]).T / _NUDGE
         curvatures, axes = np.linalg.eigh((bend + bend.transpose(0, 2, 1)) / 2)
         covariance = (axes / np.clip(curvatures, 0.1, 1e6)[:, None]) @ axes.transpose(0, 2, 1)
-        log_det = (
-            np.log(variance[..., 0, 0]) if len(contrast) == 1 else np.linalg.slogdet(variance)[1]
-        )
+        if len(contrast) == 1:
+            log_det = np.log(variance[..., 0, 0])
+        else:  # The ridge lets rows depend on each other.
+            ridge = 1e-6 * variance * np.eye(len(contrast))
+            log_det = np.linalg.slogdet(variance + ridge)[1]
         logs = np.log(noise) + log_det / len(contrast)
         rise = np.nan_to_num(logs[1:] - logs[0]).T[:, :, None] + 1e-12
         direction = covariance @ rise
@@ -172,36 +174,44 @@ def integrate_contrast(
     ``weights`` is for the class means and slopes or, as one row, for all the coefficients.
     """
     contrast = system.fixed_weights(weights[None]) if weights.ndim == 1 else weights
-    prior, rule = system.prior, _contrast_rule(system)
-    baseline, moments = _baseline(system, contrast)[:, 0], np.empty((4, len(prior.centre)))
-    unseen = _unseen(system, contrast)
+    return integrate_each(system, contrast, np.array([threshold]), n_jobs)[0]
+
+
+def integrate_each(
+    system: System, contrast: Array, thresholds: Array, n_jobs: int | None
+) -> list[ContrastMoments]:
+    """The same for each row of weights on the coefficients, on nodes that they share.
+
+    Their variances must depend on the ratios alike, and a feature that lacks one lacks all.
+    """
+    prior, rule, thresholds = system.prior, _contrast_rule(system), thresholds[:, None]
+    baseline, unseen = _baseline(system, contrast).T, _unseen(system, contrast)
+    moments = np.empty((4, *baseline.shape))
 
     @np.errstate(all="ignore")
     def integrate(block: slice) -> None:
         nodes = rule(block, contrast)
-        means, variance = nodes.mean[..., 0] + baseline[block], nodes.variance[..., 0, 0]
-        squared_scale, mean = variance * nodes.noise, (nodes.weights * means).sum(axis=0)
-        inflation = 1 / np.maximum(1 - 2 / nodes.df, 0)
-        second = nodes.weights * (
-            squared_scale * np.minimum(inflation, 1e300) + (means - mean) ** 2
-        )
-        t = (means - threshold) / np.sqrt(squared_scale)
+        # Axes: node, row, feature.
+        means, weights = nodes.mean.mT + baseline[:, block], nodes.weights[:, None]
+        squared_scale = nodes.variance.diagonal(axis1=2, axis2=3).mT * nodes.noise[:, None]
+        mean, inflation = (weights * means).sum(axis=0), 1 / np.maximum(1 - 2 / nodes.df, 0)
+        second = weights * (squared_scale * np.minimum(inflation, 1e300) + (means - mean) ** 2)
+        t = (means - thresholds) / np.sqrt(squared_scale)
         tail = _tail(np.abs(t), nodes.df)
-        above = (nodes.weights * np.where(t > 0, 1 - tail, tail)).sum(axis=0)
-        below = (nodes.weights * np.where(t > 0, tail, 1 - tail)).sum(axis=0)
+        above = (weights * np.where(t > 0, 1 - tail, tail)).sum(axis=0)
+        below = (weights * np.where(t > 0, tail, 1 - tail)).sum(axis=0)
         sd = np.where(np.isinf(inflation), np.inf, np.sqrt(second.sum(axis=0)))
-        moments[:, block] = mean, sd, above, below
+        moments[..., block] = mean, sd, above, below
         unseen[block] |= _rests_on_prior(system, contrast, nodes) & prior.varying[block]
 
-    system.map_features(integrate, 16, n_jobs)
+    system.map_features(integrate, 16 * len(contrast), n_jobs)
     if prior.flat_power:
         for spare in spare_levels(system).values():
-            moments[1, spare <= prior.flat_power + 2] = np.inf
-    constant = ~prior.varying
-    moments[0, constant], moments[1, constant] = baseline[constant], 0.0
-    moments[2, constant] = moments[0, constant] > threshold
-    moments[3, constant] = moments[0, constant] <= threshold
-    return ContrastMoments(*np.where(unseen, np.nan, moments))
+            moments[1][:, spare <= prior.flat_power + 2] = np.inf
+    constant = baseline[:, ~prior.varying]
+    sides = constant > thresholds, constant <= thresholds
+    moments[..., ~prior.varying] = constant, 0 * constant, *sides
+    return [ContrastMoments(*own) for own in np.where(unseen, np.nan, moments).swapaxes(0, 1)]
 
 
 def integrate_joint(system: System, contrast: Array, n_jobs: int | None) -> tuple[Array, Array]:

@@ -3,22 +3,24 @@
 That model has every term, variance and weight that the design calls for, so none is repeated here.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from bayes_fmri._runtime.arrays import Array
+from bayes_fmri._runtime.kernels import blocks
 from bayes_fmri.data.roles import PLACES, role_of
 from bayes_fmri.models.hierarchy.covariates import group_means
 from bayes_fmri.models.hierarchy.marginal import MarginalFit
 from bayes_fmri.models.hierarchy.population import Estimand, by_unit
-from bayes_fmri.models.hierarchy.quadrature import integrate_contrast
+from bayes_fmri.models.hierarchy.quadrature import integrate_each
 from bayes_fmri.models.hierarchy.system import System
 from bayes_fmri.models.hierarchy.terms import cell_levels, unit_of
 from bayes_fmri.models.spatial.cells import at_live
 
-_MOST_ERRORS = 32
+_MOST_ERRORS, _ROWS_AT_ONCE = 32, 15
 
 
 class Estimates(NamedTuple):
@@ -29,34 +31,42 @@ class Estimates(NamedTuple):
     errors: Array  # (n_maps, n_live) from ``unit_errors``
 
 
-def estimate_contrast(
+def estimate_contrasts(
     fitted: System, weights: Array, live: Array, new_sites: bool, n_jobs: int | None
-) -> Estimates:
-    """Estimate ``weights`` times the class means and slopes, as a model without a graph does."""
-    comparison = Estimand(by_unit(fitted.statistics), fitted.basis, weights[None]).narrowed()
+) -> Iterator[Estimates]:
+    """Estimate rows of ``weights`` on the class means and slopes, as a model without a graph does.
+
+    They are judged in one model, so they must be about the same classes or slopes.
+    """
+    comparison = Estimand(by_unit(fitted.statistics), fitted.basis, weights).narrowed()
     system = comparison.system("empirical", fitted.known_noise, n_jobs)
-    row = comparison.on_coefficients(system, new_sites)
-    usual = np.median(system.prior.centre[live]) * weights[: fitted.design.n_conditions].sum()
-    mean, sd, above, _ = (it[live] for it in integrate_contrast(system, row, usual, n_jobs))
-    # The SD of a Student t exceeds its scale, which shows in the probabilities near the centre.
-    central = (abs(above - 0.5) < 0.2) & (abs(above - 0.5) > 0.02) & np.isfinite(sd)
-    if central.any():
-        sd = sd * np.median(abs((mean - usual)[central] / ndtri(above[central]) / sd[central]))
-    return Estimates(mean, sd, unit_errors(system, row[0, -system.design.n_fixed :], live))
+    rows = comparison.on_coefficients(system, new_sites)
+    usuals = np.median(system.prior.centre[live]) * weights[:, : fitted.design.n_conditions].sum(1)
+    fixed = MarginalFit.at_centre(system).solution.fixed[:, live]
+    # Where groups have their own variances, each row depends on them in its own way.
+    for some in blocks(len(rows), 1 if system.design.group_names else _ROWS_AT_ONCE):
+        found = integrate_each(system, rows[some], usuals[some], n_jobs)
+        for row, usual, moments in zip(rows[some], usuals[some], found, strict=True):
+            mean, sd, above, _ = (it[live] for it in moments)
+            # A Student t's SD exceeds its scale, which shows in the probabilities near the centre.
+            central = (abs(above - 0.5) < 0.2) & (abs(above - 0.5) > 0.02) & np.isfinite(sd)
+            if central.any():
+                sd *= np.median(abs((mean - usual)[central] / ndtri(above[central]) / sd[central]))
+            yield Estimates(mean, sd, unit_errors(system, fixed, row[-len(fixed) :], live))
 
 
-def unit_errors(system: System, contrast: Array, live: Array) -> Array:
+def unit_errors(system: System, fixed: Array, contrast: Array, live: Array) -> Array:
     """What each person's residuals add to the estimate of a contrast; shape (n_maps, n_live).
 
     These are the terms of a sandwich estimator, so they have the spatial correlation of the
     estimate's error whichever random effects cause it. Many people are added up in a few maps.
-    ``contrast`` weighs the class means and the slopes on the standardised covariates.
+    ``contrast`` weighs the ``fixed`` class means and slopes on the standardised covariates.
     """
     statistics, equations, design = system.statistics, system.equations, system.design
     (n_domains, n_conditions), unit = statistics.cell_counts.shape, unit_of(statistics)
     if unit is None:
         return np.zeros((1, len(live)))
-    means, slopes = np.split(MarginalFit.at_centre(system).solution.fixed[:, live], [n_conditions])
+    means, slopes = np.split(fixed, [n_conditions])
     counts, covariates = at_live(equations.counts, live), at_live(equations.covariate_means, live)
     trust = counts / (1 + counts * np.exp(system.prior.location[: len(design.components)]).sum())
     typical = np.vecdot(covariates, trust[:, None]) / (trust.sum(axis=1)[:, None] + 1e-300)

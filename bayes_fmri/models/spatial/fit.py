@@ -1,7 +1,9 @@
 """The fit that ``spatial=`` gives a hierarchical estimator, available as its ``spatial_``."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +39,7 @@ from bayes_fmri.models.spatial.cells import (
     residual_variance,
 )
 from bayes_fmri.models.spatial.deviations import AdaptedEffects
-from bayes_fmri.models.spatial.estimates import estimate_contrast
+from bayes_fmri.models.spatial.estimates import Estimates, estimate_contrasts
 from bayes_fmri.models.spatial.noise import moderate
 from bayes_fmri.models.spatial.residuals import NoiseBands
 from bayes_fmri.models.spatial.scoring import class_scores
@@ -213,6 +215,7 @@ class SpatialFit(SystemFit):
         return AdaptedEffects.fit(self.fields, *self._population_maps, is_repeated)
 
     @cached_property
+    @one_blas_thread()
     def _population_maps(self) -> tuple[Array, Array]:
         """The means and the variances of the population's effects.
 
@@ -222,17 +225,16 @@ class SpatialFit(SystemFit):
         n_classes = self.system.design.n_conditions
         weights = np.diag(np.append(np.ones(n_classes), 1 / self.basis.scale))
         classes, slopes = np.split(weights, [n_classes])
-        rows = [*classes, *slopes]
-        if n_classes > 1:
-            rows = [classes.mean(axis=0), *(classes - classes.mean(axis=0)), *slopes]
-        means, variances = np.empty((2, len(rows), len(self.live)))
-        for number, row in enumerate(rows):
-            # Zero means nothing to a baseline, which is shrunk towards its mean.
-            is_baseline = n_classes > 1 and not number
-            centre = self.statistics.pooled.mean[self.live].mean() if is_baseline else 0
-            own = self.adaptive(row, centre=centre)
-            means[number], variances[number] = centre + own.mean, own.summarize(0.0)[0] ** 2
-        return means, variances
+        # Zero means nothing to a baseline, which is shrunk towards its mean.
+        centre = self.statistics.pooled.mean[self.live].mean() if n_classes > 1 else 0
+        maps = chain(
+            [self.adaptive(classes.mean(axis=0), centre=centre)],
+            self._adaptive_each(classes - classes.mean(axis=0)) if n_classes > 1 else (),
+            map(self.adaptive, slopes),
+        )
+        means, variances = np.stack([(own.mean, own.summarize(0.0)[0] ** 2) for own in maps], 1)
+        means[0] += centre
+        return means.astype(float), variances.astype(float)
 
     def to_image(self, values: Any) -> Any:
         """A NIfTI image of ``values``, of shape (n_features,) or (n_maps, n_features)."""
@@ -444,10 +446,16 @@ class SpatialFit(SystemFit):
     @one_blas_thread()
     def adaptive(self, weights: Array, new_sites: bool = False, centre: float = 0) -> AdaptiveMap:
         """At the live features: ``weights`` times the class means and slopes, less ``centre``."""
-        fields = self.fields
-        estimate, sd, errors = estimate_contrast(
-            self.system, weights, self.live, new_sites, fields.n_jobs
-        )
+        return next(self._adaptive_each(weights[None], new_sites, centre))
+
+    def _adaptive_each(
+        self, rows: Array, new_sites: bool = False, centre: float = 0
+    ) -> Iterator[AdaptiveMap]:
+        found = estimate_contrasts(self.system, rows, self.live, new_sites, self.fields.n_jobs)
+        return (self._shrunk(*pair, centre) for pair in zip(rows, found, strict=True))
+
+    def _shrunk(self, weights: Array, estimates: Estimates, centre: float) -> AdaptiveMap:
+        fields, (estimate, sd, errors) = self.fields, estimates
         # Where a feature has too few values for an estimate, the stationary model's stands in.
         known = np.isfinite(estimate) & np.isfinite(sd) & (sd > 0)
         if not known.all():
