@@ -47,7 +47,7 @@ def with_error(hits):
 def studies():
     X, y, half = task_studies()
     study, found = X.index.get_level_values("study"), {}
-    old = ~study.isin(study.unique()[::4])
+    old, rng = ~study.isin(study.unique()[::4]), np.random.default_rng(0)
     peer = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.5)
 
     def note(name, rows, predicted):
@@ -57,6 +57,8 @@ def studies():
         joint = clone(JOINT).fit(X[train], y[train])
         note("joint", test, joint.predict(X[test]))
         note("joint, adapted", test, joint.adapt(X[test]).predict(X[test]))
+        shuffled = pd.Series(y, X.index).groupby(X.index.names).transform(rng.permutation)
+        note("joint, shuffled", test, clone(JOINT).fit(X[train], shuffled[train]).predict(X[test]))
         shift = X[train].groupby("study").mean().loc[study[test]].to_numpy()
         note("joint, test people centred", test, joint.predict(centred(X[test]) + shift))
         for name in study.unique():

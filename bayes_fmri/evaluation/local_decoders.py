@@ -20,7 +20,7 @@ from bayes_fmri.models.calibration.calibrator import Calibration
 from bayes_fmri.models.estimators.gnb import HierarchicalGNB
 from bayes_fmri.models.estimators.lda import HierarchicalLDA
 from bayes_fmri.models.hierarchy.batch import Batch, Examples
-from bayes_fmri.models.hierarchy.scoring import _TRIAL_DF
+from bayes_fmri.models.hierarchy.scoring import TRIAL_DF
 from bayes_fmri.models.lda.relevance import feature_scale
 from bayes_fmri.models.lda.residuals import noise_rows
 
@@ -86,7 +86,7 @@ class LocalGNB(_Local, HierarchicalGNB):
         weights, freedom, population = np.ones(len(counts)), 1e7, predictive.mean[0]
         if self.tempering_ is not None:
             weights[counts.any(axis=1)] = self.tempering_.own_weight
-            freedom, population = _TRIAL_DF, fit.population  # type: ignore[attr-defined]
+            freedom, population = TRIAL_DF, fit.population  # type: ignore[attr-defined]
         with np.errstate(divide="ignore"):
             scale = np.where(predictive.noise > 0, predictive.noise**-0.5, 0.0)
         origin = np.nan_to_num(population).mean(axis=0)

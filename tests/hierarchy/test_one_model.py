@@ -150,6 +150,12 @@ def test_the_tail_of_a_skewed_population_is_part_of_its_mean(kind):
     assert HierarchicalNormal().fit(1.0 * X).mu_.mean() == pytest.approx(X.mean(), rel=0.03)
 
 
+def test_each_feature_of_a_map_may_lean_its_own_way():
+    sides = (-1) ** np.arange(400)
+    X = np.random.default_rng(0).lognormal(size=(50, 400))
+    assert (HierarchicalNormal().fit(X * sides).mu_ * sides).mean() == pytest.approx(X.mean(), 0.02)
+
+
 @pytest.mark.parametrize("n_features", [1, 20])
 @pytest.mark.parametrize("kind", ["lognormal", "either side", "rare events"])
 def test_so_it_is_with_a_few_features(kind, n_features):

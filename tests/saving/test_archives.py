@@ -8,7 +8,7 @@ import pytest
 
 from bayes_fmri import load
 from bayes_fmri.io.saving import FORMAT_VERSION
-from tests.saving.kinds import KINDS, record
+from tests.saving.kinds import KINDS, learn, record
 from tests.saving.make_saved_files import FOLDER
 from tests.saving.test_round_trip import differences
 
@@ -83,3 +83,10 @@ def test_a_committed_file_gives_what_it_gave(folder, latest, kind):
             np.testing.assert_allclose(found[name], expected, 0, tolerance * size, err_msg=name)
         else:
             assert found[name].tolist() == values, name
+
+
+def test_a_file_knows_the_batches_that_it_holds(folder):
+    kind = next(name for name in KINDS if name.startswith("gnb") and len(KINDS[name].batches) > 1)
+    model = load(folder / f"{kind}.nc")
+    held = model.summary()["examples"]
+    assert learn(model, kind, KINDS[kind].batches[-1]).summary()["examples"] == held

@@ -73,7 +73,7 @@ class HierarchicalClassifier(ClassifierMixin, PartsClassifier):  # type: ignore[
         with fitting(self, afresh=True):
             self._describe(statistics)
             self._start(statistics, self._read_summarized(calibration), None)
-            self.studies_ = studies_in(statistics)
+            self._set_studies(studies_in(statistics))
         return self
 
     def predict_log_proba(self, X: Any, domains: Any = None, posterior: Any = None) -> Any:

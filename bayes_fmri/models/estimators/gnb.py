@@ -37,7 +37,7 @@ class HierarchicalGNB(HierarchicalClassifier):
     spatial : Graph or Parcels, optional
         Share across neighbouring features, or within parcels; see ``spatial_``.
     priors : "uniform", array-like or mapping, optional
-        Class probabilities; by default their frequencies over all domains.
+        Class probabilities; by default their frequencies, within the studies that ran each class.
     n_jobs : int, optional
         Threads; by default every core.
 

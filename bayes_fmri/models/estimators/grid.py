@@ -128,8 +128,8 @@ class GridClassifier(HierarchicalModel):
         if posterior is not None:
             from bayes_fmri.inference.results import get_group
 
-            source = get_group(posterior, "posterior").attrs.get("fitted_to")
-            if source not in (None, self.statistics_.fingerprint()):
+            source = get_group(posterior, "posterior").attrs.get("fitted_to", "")
+            if not self.statistics_.fingerprint().startswith(source):
                 raise ValueError(
                     "posterior was drawn from a fit to other examples. Sample again after every "
                     "fit or partial_fit."

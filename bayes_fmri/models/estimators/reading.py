@@ -96,7 +96,7 @@ class Reading(Estimator):
         """The statistics with ``batch`` added, or None if it has been added before."""
         addition = self._summarize(batch)
         seen = self.batches_ or [self.statistics_.fingerprint()]
-        if (fingerprint := addition.fingerprint()) in seen:
+        if (fingerprint := addition.fingerprint()).startswith(tuple(seen)):
             warnings.warn(
                 "The model already holds exactly these examples, so they were not added again.",
                 stacklevel=3,

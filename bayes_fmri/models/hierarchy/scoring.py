@@ -13,7 +13,7 @@ from bayes_fmri.models.hierarchy.batch import Examples, group_rows, map_columns
 from bayes_fmri.models.hierarchy.protocols import Predictive
 
 # Degrees of freedom of a trial's own noise level.
-_TRIAL_DF = 8.0
+TRIAL_DF = 8.0
 
 
 class Scenarios(NamedTuple):
@@ -71,7 +71,7 @@ def student_scores(sums: Array) -> Array:
     Each trial has its own noise level, integrated out. Otherwise a noisy trial would be the most
     confident one, and would go to whichever class has the widest predictive.
     """
-    scores = -0.5 * (_TRIAL_DF + sums[3]) * np.log1p(sums[:2] / _TRIAL_DF)
+    scores = -0.5 * (TRIAL_DF + sums[3]) * np.log1p(sums[:2] / TRIAL_DF)
     scores[0] -= 0.5 * sums[2]
     return np.asarray(scores - scores.max(axis=2, keepdims=True))
 

@@ -228,13 +228,20 @@ class CellStatistics:
         return Pooled(*pool_moments(*self.flat()))
 
     def fingerprint(self) -> str:
-        """A digest that is the same for the same examples in any order."""
-        digest = hashlib.sha256(repr((self.domains, self.conditions.tolist())).encode())
-        for array in (self.counts, self.means, self.squares):
-            # Features weigh unequally, since shares, ranks and counts often have the same sum.
-            mantissas, exponents = np.frexp(array @ (2 + np.sin(np.arange(array.shape[2]))))
-            digest.update(mantissas.round(9).tobytes() + exponents.tobytes())
-        return digest.hexdigest()
+        """A digest that is the same for the same examples in any order.
+
+        Its first half, from plain sums over features, is all that format-1 files hold. The second
+        weighs features unequally, since shares, ranks and counts often have the same sum.
+        """
+        digest, halves = hashlib.sha256(repr((self.domains, self.conditions.tolist())).encode()), ""
+        arrays = self.counts, self.means, self.squares
+        plain = [array.sum(axis=2) for array in arrays]
+        weighted = [array @ (2 + np.sin(np.arange(array.shape[2]))) for array in arrays]
+        for sums in (plain, weighted):
+            for mantissas, exponents in map(np.frexp, sums):
+                digest.update(mantissas.round(9).tobytes() + exponents.tobytes())
+            halves += digest.hexdigest()
+        return halves
 
     def select(
         self, features: slice | Array = slice(None), conditions: slice | Array = slice(None)

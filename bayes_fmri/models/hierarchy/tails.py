@@ -5,10 +5,10 @@ Student t. That probability is learnt across features. What tells the two apart 
 residual when it is left out of the fit, over the spread of everybody else's. Its expected
 precision then sets the scale of its prior, and given those scales the model is normal again.
 
-Where most people have outliers, and to one side, the population is skewed. Discounting those would
-bias its mean, so only a person who has far more of them than is usual is then discounted. Few
-features give nobody enough outliers to show either, so there the skew is read from the bulk of the
-residuals, and nobody is discounted under it.
+Where most people have outliers, and to one side or to the side that each feature leans to, the
+population is skewed. Discounting those would bias its mean, so only a person who has far more of
+them than is usual is then discounted. Few features give nobody enough outliers to show either, so
+there the skew is read from the bulk of the residuals, and nobody is discounted under it.
 """
 
 import math
@@ -55,9 +55,11 @@ def learn_tails(system: System, components: list[int], n_jobs: int | None) -> Ta
         found = expit(odds + logit(shares)).sum(axis=1, keepdims=True)
         found = (found + _USUAL_SHARE * _PRIOR_FEATURES) / (n_sampled + _PRIOR_FEATURES)
         shares = np.maximum(found, np.float32(_USUAL_SHARE))
-    doubt = _beyond_skew(expit(odds + logit(shares)) * np.sign(squares), peers)
+    outlying = expit(odds + logit(shares)) * np.sign(squares)
+    residuals = np.where(spare > 1e-3, np.sign(squares) * np.sqrt(abs(squares)), np.nan)
+    sides = 1, _others_lean(residuals, peers)
+    doubt = np.min([_beyond_skew(outlying * side, peers) for side in sides], axis=0)
     if n_sampled < _FEW_FEATURES:
-        residuals = np.where(spare > 1e-3, np.sign(squares) * np.sqrt(abs(squares)), np.nan)
         for group in range(peers.max() + 1):
             doubt[peers == group] *= not _is_skewed(residuals[peers == group])
 
@@ -124,6 +126,14 @@ def _left_out(system: System, chosen: Array) -> Callable[[slice], list[Array]]:
     return measure
 
 
+def _others_lean(residuals: Array, peers: Array) -> Array:
+    """The sign of the third central moment of everybody else's residuals, at each feature."""
+    members = np.equal.outer(np.arange(peers.max() + 1), peers)
+    powers = np.nan_to_num(residuals) ** np.arange(4.0)[:, None, None] * ~np.isnan(residuals)
+    count, first, second, third = (members @ powers)[:, peers] - powers
+    return np.asarray(np.sign(count**2 * third - 3 * count * first * second + 2 * first**3))
+
+
 def _beyond_skew(outlying: Array, peers: Array) -> Array:
     """How far each one's outliers are their own, from their signed probabilities in a sample."""
     doubt, size = np.ones((len(peers), 1), np.float32), max(outlying.shape[1], 1)
@@ -131,7 +141,8 @@ def _beyond_skew(outlying: Array, peers: Array) -> Array:
         own = outlying[peers == group].astype(float) / size
         net, shares = own.sum(axis=1), abs(own).sum(axis=1)
         skew = abs(np.median(net)) * size / (size + _PRIOR_FEATURES) - _USUAL_SHARE / 2
-        if skew > 0:
+        # Symmetric tails would not move the median by two standard errors.
+        if skew > 2.5 * np.sqrt(np.median(np.vecdot(own, own)) / len(own)):
             excess = np.maximum(abs(net - np.median(net)), shares - 2 * np.median(shares))
             excess = np.maximum(excess - 2 * np.sqrt(skew / size), 0)
             doubt[peers == group, 0] = excess**4 / (excess**4 + skew**4)
