@@ -50,15 +50,17 @@ def studies():
     old, rng = ~study.isin(study.unique()[::4]), np.random.default_rng(0)
     peer = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.5)
 
-    def note(name, rows, predicted):
-        found.setdefault(name, np.zeros(len(y)))[rows] = predicted == y[rows]
+    shuffled = pd.Series(y, X.index).groupby(X.index.names).transform(rng.permutation).to_numpy()
+
+    def note(name, rows, predicted, truth=y):
+        found.setdefault(name, np.zeros(len(y)))[rows] = predicted == truth[rows]
 
     for train, test in ((half, ~half), (~half, half)):
         joint = clone(JOINT).fit(X[train], y[train])
         note("joint", test, joint.predict(X[test]))
         note("joint, adapted", test, joint.adapt(X[test]).predict(X[test]))
-        shuffled = pd.Series(y, X.index).groupby(X.index.names).transform(rng.permutation)
-        note("joint, shuffled", test, clone(JOINT).fit(X[train], shuffled[train]).predict(X[test]))
+        null = clone(JOINT).fit(X[train], shuffled[train])
+        note("joint, labels shuffled", test, null.predict(X[test]), shuffled)
         shift = X[train].groupby("study").mean().loc[study[test]].to_numpy()
         note("joint, test people centred", test, joint.predict(centred(X[test]) + shift))
         for name in study.unique():
