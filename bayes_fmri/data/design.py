@@ -339,8 +339,8 @@ class StudyDesign:
     def _encoded(self, name: str) -> tuple[Array, Array]:
         if name not in self._codes:
             values, what = require(self.labels, name), f"{name!r} labels"
-            missing = pd.isna(values)
-            if missing.any() and self._may_lack(name, missing):
+            if self._has_allowed_gaps(name, values):
+                missing = pd.isna(values)
                 distinct, present = encode(values[~missing], what)
                 codes = np.full(self.n_rows, len(distinct))
                 codes[~missing] = present
@@ -349,11 +349,12 @@ class StudyDesign:
                 self._codes[name] = encode(values, what)
         return self._codes[name]
 
-    def _may_lack(self, name: str, missing: Array) -> bool:
+    def _has_allowed_gaps(self, name: str, values: Array) -> bool:
         """A study without sessions may sit beside one with, but no person lacks only some runs."""
         if name in self.effects.columns or role_of(name) == "subject":
             return False
-        return role_of(name) != "run" or is_nested(self.sessions, missing)
+        missing = pd.isna(values)
+        return bool(missing.any()) and (role_of(name) != "run" or is_nested(self.sessions, missing))
 
     def _other_groupings(self) -> list[str]:
         """Stimuli and labels of unknown name whose values repeat, unless they spell the target."""

@@ -52,6 +52,8 @@ class Effects:
 
     def levels(self, labels: Sequence[Label], columns: tuple[str, ...]) -> list[Label]:
         """Each domain's level of the type identified by ``columns``."""
+        if columns == self.columns:
+            return list(labels)
         positions = [self.columns.index(name) for name in columns]
         return [tuple(label[position] for position in positions) for label in labels]
 
@@ -100,9 +102,10 @@ def match_domains(effects: Effects, known: Sequence[Label], seen: Sequence[Label
     found = np.array([position.get(label, -1) for label in seen], np.intp)
     if (found >= 0).all():
         return found
+    unknown = [seen[at] for at in np.flatnonzero(found < 0)]
     for columns in effects.types:
         # A nested label only has to differ from those under the same parent.
-        old, new = (_by_parent(effects.levels(labels, columns)) for labels in (known, seen))
+        old, new = (_by_parent(effects.levels(labels, columns)) for labels in (known, unknown))
         for parent, values in new.items():
             check_spelling(old.get(parent, ()), values, columns[-1])
     for index, name in enumerate(effects.columns):
