@@ -12,7 +12,7 @@ from benchmarks.harness import report
 from benchmarks.spatial import Brain, trials
 from models.mixture_planted_data import plant
 
-SETTINGS = {"draws": 1000, "tune": 300, "chains": 2, "log_likelihood": False, "random_state": 0}
+SETTINGS = {"draws": 1000, "tune": 300, "chains": 4, "log_likelihood": False, "random_state": 0}
 
 
 def lda():

@@ -161,7 +161,7 @@ class SubjectCentring(TransformerMixin, BaseEstimator):
 def same_job():
     """The peer again, now with an offset per subject and a choice among three factor counts."""
     rows = []
-    for shape in (SHAPES[0], SHAPES[3]):
+    for shape in (SHAPES[0], *SHAPES[3:]):
         X, y = common_voxels(*shape)
         pipeline = make_pipeline(SubjectCentring(), *peer().named_steps.values())
         counts, folds = (
