@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy.linalg import null_space
 from sklearn.dummy import DummyClassifier
 
 from bayes_fmri._runtime.arrays import Array
@@ -44,8 +45,8 @@ def crossnobis(
         in any row is left out for that person.
     whiten : bool
         Divide by the noise covariance, shrunk towards its diagonal by features / (features +
-        degrees of freedom). Noise is what varies within a condition of a run, or with fewer than
-        ten such repeats in all, within a run. False gives squared Euclidean distances.
+        degrees of freedom). Noise is what varies within a condition of a run or, with fewer than
+        ten such repeats in all, between the other runs. False gives squared Euclidean distances.
 
     Returns
     -------
@@ -92,6 +93,7 @@ class _Runs(NamedTuple):
     usable: Array  # (features,)
     residuals: Array | None  # (rows, features), if they are to whiten
     freedom: int
+    contrasts: list[Array]  # (freedom, rows) for each run, if each has its own noise
 
     @classmethod
     def of(
@@ -104,13 +106,16 @@ class _Runs(NamedTuple):
         means, is_whole = sides / sizes.clip(1) @ values, sizes.all(axis=0)
 
         cells = combine(runs, classes)
-        cells = cells if len(cells) - cells.max() - 1 >= _FEWEST_REPEATS else runs
+        has_repeats = len(cells) - cells.max() - 1 >= _FEWEST_REPEATS
+        cells = cells if has_repeats else runs
+        contrasts = [] if has_repeats or not whiten else _between_other_runs(in_run, is_class)
         in_cell = cells == np.c_[: cells.max() + 1]
         residuals = values - (in_cell @ values / in_cell.sum(axis=1)[:, None])[cells]
-        lengths = np.linalg.norm(residuals, axis=0)
+        noises = (own @ residuals for own in contrasts) if contrasts else [residuals]
+        lengths = np.min([np.linalg.norm(noise, axis=0) for noise in noises], axis=0)
         usable = lengths > 1e-9 * np.abs(values).max(axis=0) if whiten else ~np.isnan(lengths)
         counted, freedom = is_whole & is_whole.mT, len(cells) - len(in_cell)
-        return cls(means, counted, usable, residuals if whiten else None, freedom)
+        return cls(means, counted, usable, residuals if whiten else None, freedom, contrasts)
 
     def distances(self, features: Array) -> Array:
         """Between all conditions, averaged over the runs; NaN where there is nothing to average."""
@@ -119,12 +124,26 @@ class _Runs(NamedTuple):
             return np.full(self.counted.shape[1:], np.nan)
         test, train = self.means[..., features]
         if self.residuals is not None:
-            test = _whitened(test, self.residuals[:, features], self.freedom)
+            noise = self.residuals[:, features]
+            each = zip(test, self.contrasts, strict=False)
+            apart = [_whitened(means, own @ noise, len(own)) for means, own in each]
+            test = np.array(apart) if apart else _whitened(test, noise, self.freedom)
         products = test @ train.mT / len(features)
         squares = products.diagonal(axis1=1, axis2=2)
         by_run = squares[:, None] + squares[..., None] - products - products.mT
         with np.errstate(invalid="ignore"):
             return np.asarray(by_run.sum(axis=0, where=self.counted) / self.counted.sum(axis=0))
+
+
+def _between_other_runs(in_run: Array, is_class: Array) -> list[Array]:
+    """For each run, the others' contrasts that hold no run or condition; none if they are few.
+
+    They are independent of both sides of that run's product, so null distances stay about zero.
+    """
+    eye, found = np.eye(in_run.shape[1]), []
+    for own in in_run:
+        found.append(null_space(np.vstack([in_run, is_class, eye[own]])).T)
+    return found if min(map(len, found)) >= _FEWEST_REPEATS else []
 
 
 def _whitened(means: Array, residuals: Array, freedom: int) -> Array:

@@ -325,6 +325,16 @@ def test_what_cannot_be_inferred_is_named():
     assert group_accuracy(result, control=None)["prevalence"].isnull().all()
 
 
+@pytest.mark.parametrize("effect", [0, 0.3, 1.5])
+def test_one_estimate_a_run_gives_distances_in_units_of_the_noise(effect):
+    rng, (runs, y) = np.random.default_rng(0), np.indices((8, 10)).reshape(2, -1)
+    noise = rng.normal(size=(80, 400)) + rng.normal(size=(8, 400))[runs]
+    X = 3 * (noise + effect * rng.normal(size=(10, 400))[y])
+    found = crossnobis(X, y, runs=runs, atlas=1 + np.arange(400) // 5)
+    # Inverting an estimated covariance adds about a tenth here.
+    assert found.mean().item() == pytest.approx(2.2 * effect**2, rel=0.05, abs=0.02)
+
+
 def test_a_stray_repeat_does_not_swamp_crossnobis():
     rng, (runs, y) = np.random.default_rng(0), np.indices((6, 4)).reshape(2, -1)
     runs, y = np.append(runs, 0), np.append(y, 0)
