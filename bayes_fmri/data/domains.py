@@ -102,7 +102,7 @@ def match_domains(effects: Effects, known: Sequence[Label], seen: Sequence[Label
     found = np.array([position.get(label, -1) for label in seen], np.intp)
     if (found >= 0).all():
         return found
-    unknown = [seen[at] for at in np.flatnonzero(found < 0)]
+    unknown = [seen[at] for at in np.flatnonzero(found < 0).tolist()]
     for columns in effects.types:
         # A nested label only has to differ from those under the same parent.
         old, new = (_by_parent(effects.levels(labels, columns)) for labels in (known, unknown))

@@ -80,6 +80,8 @@ def plan_trials(
         checked = [space.admit(image, "the fitted model") for image in opened]
     # With no mask, a surface keeps the vertices that are zero in every image, such as its wall.
     keep_zeros |= space.grid.kind != "NIfTI" and all(one is None for one in (mask, atlas, like))
+    keep_zeros |= space.keep_zeros
+    space = replace(space, keep_zeros=keep_zeros) if like is None else space
     if atlas is not None:
         check_atlas_space(atlas, sources, checked)
     about = describe_images(sources, metadata, summary)

@@ -39,6 +39,8 @@ class Space:
         With an atlas, the name of each feature.
     preprocessing : Preprocessing, or None
         None for beta images, which are read as they are.
+    keep_zeros : bool
+        Whether exact zeros were values, and not missing.
 
     Examples
     --------
@@ -57,6 +59,7 @@ class Space:
     membership: Array | None = None
     regions: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
+    keep_zeros: bool = False
 
     @cached_property
     def features(self) -> pd.Index:

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from nilearn.glm.first_level import compute_regressor
 
-from bayes_fmri import read_scans, read_trials
+from bayes_fmri import load, read_scans, read_trials
+from bayes_fmri.models import HierarchicalGNB
 from tests.io import builders as make
 
 EVERYWHERE = np.ones(make.SHAPE, bool)
@@ -35,6 +36,17 @@ def test_a_lone_zero_is_a_value_and_thresholded_maps_can_keep_theirs():
     assert (X["2_2_2"], X.isna().sum()) == (0, 24)
     kept = read_trials([make.nifti(values)], ["a"], keep_zeros=True).X.iloc[0]
     np.testing.assert_array_equal(kept, values.ravel())
+
+
+@pytest.mark.parametrize("keep_zeros", [False, True])
+def test_new_images_have_their_zeros_read_as_the_models_were(keep_zeros, tmp_path):
+    values = np.random.default_rng(0).normal(size=(*make.SHAPE, 8))
+    values[0, ..., :2] = 0
+    trials = read_trials(make.nifti(values), [*"ab"] * 4, keep_zeros=keep_zeros)
+    HierarchicalGNB().fit(trials.X, trials.y).save(tmp_path / "model.nc")
+    again = read_trials(make.nifti(values), trials.y.tolist(), like=load(tmp_path / "model.nc")).X
+    np.testing.assert_array_equal(again, trials.X)
+    assert again.isna().any(axis=None) != keep_zeros
 
 
 @pytest.mark.parametrize("fill", [0, -9999])

@@ -9,7 +9,12 @@ from bayes_fmri.io.saving.netcdf import Group, arguments, declare
 from bayes_fmri.io.space import Space
 
 _GRID = {"kind": "kind", "shape": "shape", "affine": "affine(row, column)", "anatomy": "anatomy"}
-_SPACE = {"locations": "location(location)", "membership": "region(location)", "regions": "regions"}
+_SPACE = {
+    "locations": "location(location)",
+    "membership": "region(location)",
+    "regions": "regions",
+    "keep_zeros": "keep_zeros",
+}
 
 
 def to_groups(holder: Any) -> Group:

@@ -154,7 +154,7 @@ def _features(old: Group) -> Group:
         space = _fields(space["grid"]) | _take(
             space, "location=locations region=membership regions"
         )
-        space["preprocessing"] = cleaning
+        space |= {"preprocessing": cleaning, "keep_zeros": True}
     names = old.get("feature_names_in_", old.get("column_numbers_"))
     return {
         "n_features": old["n_features_in_"],
