@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
-from scipy.special import chdtri
+from scipy.special import chdtri, logsumexp
 from sklearn.exceptions import ConvergenceWarning
 
+from bayes_fmri._runtime.arrays import Array
 from bayes_fmri.inference.summaries import MIN_DRAWS, summarize
 
 Groups: TypeAlias = dict[str, xr.Dataset]
@@ -19,6 +20,8 @@ Groups: TypeAlias = dict[str, xr.Dataset]
 _R_HAT_LIMIT = 1.01
 _ESS_PER_CHAIN = 100
 _TOLERATED_SHARE = 0.05
+# ArviZ fits a Pareto tail to a fifth of the draws, and needs five there.
+_PARETO_DRAWS = 25
 
 
 def to_result(groups: Mapping[str, xr.Dataset], **attrs: Any) -> Any:
@@ -34,6 +37,24 @@ def to_result(groups: Mapping[str, xr.Dataset], **attrs: Any) -> Any:
 
         return arviz.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)
+
+
+def loo_scores(log_likelihood: Array) -> Array:
+    """What ``az.loo`` makes of each column of independent draws, with its Pareto smoothing."""
+    if len(log_likelihood) < _PARETO_DRAWS:
+        return -np.asarray(logsumexp(-log_likelihood, axis=0, b=1 / len(log_likelihood)))
+    scores, varies = log_likelihood[0].copy(), np.ptp(log_likelihood, axis=0) > 0
+    values = log_likelihood.T[varies]
+    if version("arviz").startswith("0."):
+        from arviz import psislw
+
+        log_weights = psislw(-values)[0]
+    else:
+        from arviz_stats.base import array_stats
+
+        log_weights = array_stats.psislw(values)[0]  # It negates them itself.
+    scores[varies] = logsumexp(log_weights + values, axis=1)
+    return np.asarray(scores)
 
 
 def group_names(result: Any) -> list[str]:

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from bayes_fmri import Graph
 from bayes_fmri.inference.choices import DEFAULT_CHOICES
-from bayes_fmri.models import HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
+from bayes_fmri.models import DomainMixture, HierarchicalGNB, HierarchicalLDA, HierarchicalNormal
 from bayes_fmri.models.estimators.sampling import _sampling
 from bayes_fmri.models.hierarchy.effects import Units
 from bayes_fmri.models.hierarchy.prior import FixedPrior
@@ -185,6 +185,68 @@ def test_one_map_a_person_is_not_predicted_from_that_persons_own_effect(labels):
     scores = model.sample(*examples, draws=50, random_state=0).log_likelihood["observed"]
     assert scores["trial"].values.tolist() == [*range(30)]
     assert scores.mean().item() == pytest.approx(stats.norm.logpdf(examples[0]).mean(), abs=0.1)
+
+
+def elpd(result):
+    import arviz as az
+
+    loo = az.loo(result)
+    return loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo
+
+
+def one_example_a_class(n_features):
+    """Twenty people, of whom the first lacks a class."""
+    rng = np.random.default_rng(0)
+    subject, y = np.divmod(np.arange(1, 40), 2)
+    return (
+        rng.normal(size=(20, n_features))[subject] + rng.normal(size=(39, n_features)),
+        y,
+        subject,
+    )
+
+
+def test_one_of_a_persons_few_examples_is_predicted_from_their_others():
+    X, y, subject = (part[::-1] for part in one_example_a_class(3))
+    model = HierarchicalGNB().fit(X, y, subject)
+    result = model.sample(X, y, subject, **ONE_DRAW | {"log_likelihood": True})
+    mu, sigma, tau = (result.posterior[name].values[0, 0] for name in ("mu", "sigma", "tau"))
+    gaps, variance = X - mu[y], sigma**2 + (tau**2).sum(axis=0)
+    other = (np.equal.outer(subject, subject) & np.not_equal.outer(y, y)).astype(float)
+    share = other.sum(axis=1, keepdims=True) * tau[0] ** 2 / variance
+    expected = stats.norm.logpdf(gaps, share * (other @ gaps), np.sqrt(variance * (1 - share**2)))
+    assert_allclose(result.log_likelihood["observed"].values[0, 0], expected.sum(axis=1))
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape")
+@pytest.mark.parametrize("by", [True, "subject"])
+@pytest.mark.parametrize("kind", ["lda", "spatial", "mixture"])
+def test_loo_does_not_beat_the_true_density_with_one_example_a_class(kind, by):
+    X, y, subject = one_example_a_class(10)
+    covariance = np.eye(39) + np.equal.outer(subject, subject)
+    precision = np.linalg.inv(covariance)
+    sd = precision.diagonal()[:, None] ** -0.5
+    true = stats.norm.logpdf(precision @ X * sd**2, scale=sd).sum()
+    if by == "subject":
+        true = stats.multivariate_normal.logpdf(X.T, cov=covariance).sum()
+    if kind == "mixture":
+        X = X + 3 * np.random.default_rng(3).normal(size=(2, 10))[subject % 2]
+    line = Graph.from_coords(np.arange(10)[:, None] * [1, 0, 0])
+    models = HierarchicalLDA(), HierarchicalGNB(spatial=line), DomainMixture()
+    model = models[["lda", "spatial", "mixture"].index(kind)].fit(X, y, subject)
+    result = model.sample(X, y, subject, log_likelihood=by, draws=100, random_state=0)
+    assert true - 65 < elpd(result) < true
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape")
+@pytest.mark.parametrize("by", [True, "subject"])
+def test_ldas_loo_hardly_depends_on_the_draws(by):
+    examples = one_example_a_class(10)
+    model = HierarchicalLDA().fit(*examples)
+    results = (
+        model.sample(*examples, log_likelihood=by, draws=100, random_state=k) for k in (0, 1)
+    )
+    first, second = map(elpd, results)
+    assert first == pytest.approx(second, abs=2)
 
 
 def test_a_person_who_lacks_the_chosen_features_is_not_scored():

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 #: Independent draws, or NUTS on one of the two PyMC models.
 Route: TypeAlias = Literal["exact", "marginal", "explicit"]
 
+# With up to this many examples a domain, importance sampling flatters by more than LOO's standard
+# error. Integrating the domain's effects out costs a pass over the draws for each example.
+_FEW_EXAMPLES = 4
+
 
 @dataclass(frozen=True)
 class Effect:
@@ -61,6 +65,7 @@ class Units(NamedTuple):
     labels: list[Any]
     codes: Array  # (n_examples,) each one's position among the labels
     nested: list[tuple[str, ...]]  # the domain types whose every level lies within one unit
+    by_example: bool = False  # whether a unit is also scored without each of its examples
 
     @classmethod
     def of(cls, statistics: CellStatistics, kind: str, rows: Rows) -> "Units":
@@ -77,20 +82,33 @@ class Units(NamedTuple):
         return cls([labels[level] for level in held], codes, nested)
 
     @classmethod
-    def of_lone_examples(cls, statistics: CellStatistics, rows: Rows) -> "Units | None":
-        """The examples, if each has effects that no other shares, as with one map a person."""
-        n_domains, n_rows = len(statistics.domains), len(rows.domains)
+    def of_few_examples(cls, statistics: CellStatistics, rows: Rows) -> "Units | None":
+        """The domains, if each has so few examples that any one of them moves its effects."""
+        n_domains = len(statistics.domains)
         nested = [
             own
             for own, codes in level_codes(statistics).items()
             if codes.max() + 1 == n_domains > 1
         ]
-        has_repeats = (
-            statistics.squares.any() or np.count_nonzero(statistics.cell_counts) > n_domains
-        )
-        if not nested or has_repeats or len(np.unique(rows.domains)) < n_rows:
+        n_examples = statistics.n_weighted or statistics.cell_counts.sum()
+        if not nested or round(n_examples / n_domains) > _FEW_EXAMPLES:
             return None
-        return cls(rows.trials.tolist(), np.arange(n_rows), nested)
+        held, codes = np.unique(rows.domains, return_inverse=True)
+        return cls(held.tolist(), codes, nested, len(held) < len(codes))
+
+    def sets(self, unit: int) -> list[Array]:
+        """Masks of the examples to score together: the unit's, then those less each in turn."""
+        at = self.codes == unit
+        left_out = np.flatnonzero(at) if self.by_example and at.sum() > 1 else []
+        return [at, *(at & (np.arange(len(at)) != row) for row in left_out)]
+
+    def given_others(self, scores: Array) -> Array:
+        """Each example's log density given its unit's others, from a column for each set."""
+        each, start = np.empty((len(scores), len(self.codes))), 0
+        for at, *fewer in map(self.sets, range(len(self.labels))):
+            whole, parts = np.hsplit(scores[:, start : (start := start + 1 + len(fewer))], [1])
+            each[:, at] = whole - parts if fewer else whole
+        return each
 
     def owns(self, components: list[Component]) -> Array:
         """Whether a unit takes each component's effects away with it, as a site its people's."""
@@ -190,14 +208,17 @@ class EffectsPosterior(SystemPosterior):
     def log_likelihood_by(
         self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
     ) -> Array:
-        """Of shape (n_draws, n_units), with each unit's own effects integrated out."""
+        """Of shape (n_draws, n_sets), with each unit's own effects integrated out."""
         if "condition" in self.dims["sigma"]:
             rows = _by_class(rows, self.system.statistics)
         drawn = EffectDraws(self.system, [e.variable for e in self.effects], draws, rows)
         is_own = units.owns(self.system.design.components)
 
         def score(task: tuple[int, Array]) -> Array:
-            return drawn.unit_density(units.codes == task[0], is_own, task[1], is_bounded)
+            sets, correlation = units.sets(task[0]), task[1]
+            return np.column_stack(
+                [drawn.unit_density(at, is_own, correlation, is_bounded) for at in sets]
+            )
 
         tasks = enumerate(self.correlations_without(units, rows))
         return np.column_stack(map_threads(score, tasks, self.n_jobs))

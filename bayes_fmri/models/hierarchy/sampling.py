@@ -49,7 +49,7 @@ class FullPosterior(Posterior, Protocol):
     def log_likelihood_by(
         self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
     ) -> Array:
-        """Of shape (n_draws, n_units), with each unit's own effects integrated out."""
+        """Of shape (n_draws, n_sets), with each unit's own effects integrated out."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,15 @@ class FitSampling:
         """Of each trial under each draw, or of each level of the domain type ``by``."""
         assert self.rows is not None
         if by is not None:
-            return self._by_unit(posterior, self.units(by), by)
-        # Given an effect that only it informs, an example is predicted from itself.
-        if self._scores_units and (lone := Units.of_lone_examples(self.fit.statistics, self.rows)):
-            return self._by_unit(posterior, lone, "trial")
+            units = self.units(by)
+            coords = {name: posterior[name].values for name in ("chain", "draw")}
+            coords[by] = units.labels
+            return Axes(coords).label(self._by_unit(posterior, units), tuple(coords))
+        # Given effects that little else informs, an example is predicted from itself.
+        integrates = self._scores_units and not getattr(self.posterior, "has_closed_form", False)
+        if integrates and (few := Units.of_few_examples(self.fit.statistics, self.rows)):
+            values = few.given_others(self._by_unit(posterior, few))
+            return self._label(values, ("trial",), _counts(posterior))
         if not self._has_direct_checks:
             return log_density(self._model, posterior, ["observed"])["observed"]
         grid = grid_draws(_flatten(posterior), self.fit, len(self.features))
@@ -180,12 +185,9 @@ class FitSampling:
         """Whether each feature has a model of its own, with one noise SD."""
         return type(self.posterior) is EffectsPosterior and self.fit.dims["sigma"] == ("feature",)
 
-    def _by_unit(self, posterior: xr.Dataset, units: Units, by: str) -> xr.DataArray:
-        rows, draws = cast(Rows, self.rows), _flatten(posterior)
-        is_bounded = self.choices.likelihood == "bounded"
-        values = self.posterior.log_likelihood_by(units, draws, rows, is_bounded)
-        coords = {name: posterior[name].values for name in ("chain", "draw")} | {by: units.labels}
-        return Axes(coords).label(values, tuple(coords))
+    def _by_unit(self, posterior: xr.Dataset, units: Units) -> Array:
+        rows, is_bounded = cast(Rows, self.rows), self.choices.likelihood == "bounded"
+        return self.posterior.log_likelihood_by(units, _flatten(posterior), rows, is_bounded)
 
     def _log_prior(self, model: Any, posterior: xr.Dataset) -> xr.Dataset:
         # Scaling the effects' own prior by a power would only rescale tau.

@@ -15,11 +15,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.kernels import map_threads
 from bayes_fmri.inference.choices import DEFAULT_CHOICES, ModelChoices
+from bayes_fmri.inference.results import loo_scores
 from bayes_fmri.models.hierarchy.deletion import Deletion
 from bayes_fmri.models.hierarchy.effects import EffectsPosterior, Route, Units
 from bayes_fmri.models.hierarchy.elimination import assemble
@@ -42,6 +42,11 @@ class CorrelatedPosterior(EffectsPosterior):
     def under(self, choices: ModelChoices) -> "CorrelatedPosterior":
         """As the explicit model has it."""
         return replace(self, is_explicit=True)
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether its log likelihood already predicts each example from the others."""
+        return not self.is_explicit
 
     @cached_property
     def root(self) -> Array:
@@ -158,12 +163,12 @@ def _noise_without(deletion: Deletion, sigma: Array) -> Array:
 
 
 def _levelled(values: Array, scores: Array) -> Array:
-    """Plus the constant that makes each unit's importance estimate its closed-form score.
+    """Plus the constant that makes each unit's ``az.loo`` estimate its closed-form score.
 
     Draws made a feature at a time scatter in ways that a correlated likelihood punishes, and
     importance sampling takes that for overfitting. A constant leaves power-scaling as it is.
     """
-    return np.asarray(values + scores + logsumexp(-values, axis=0, b=1 / len(values)))
+    return np.asarray(values + scores - loo_scores(values))
 
 
 def _moments(draws: GridDraws, rows: Rows) -> tuple[Array, Array]:

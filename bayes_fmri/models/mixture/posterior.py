@@ -115,13 +115,15 @@ class MixturePosterior(IndependentChecks):
     def log_likelihood_by(
         self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
     ) -> Array:
-        """Of shape (n_draws, n_units), summed over the clusters that each may join."""
+        """Of shape (n_draws, n_sets), summed over the clusters that each may join."""
         score, effects = self.given_best.log_likelihood_by, self.cluster_effects
         if not effects:
             return score(units, draws, rows, is_bounded)
         size, total = draws["weights"].shape[1], np.array(-np.inf)
-        for cluster, weight in enumerate(draws["weights"].T):
+        # Given their other examples, a person is in a cluster that some draw has used.
+        for cluster in np.unique(draws["cluster"]) if units.by_example else range(size):
             joined = {e.variable: draws[e.variable][:, [cluster] * size] for e in effects}
+            weight = draws["weights"][:, cluster]
             values = score(units, draws | joined, rows, is_bounded)
             total = np.logaddexp(total, values + np.log(np.maximum(weight, 1e-300))[:, None])
         return total

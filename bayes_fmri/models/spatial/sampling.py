@@ -161,7 +161,7 @@ class SpatialPosterior:
     def log_likelihood_by(
         self, units: Units, draws: dict[str, Array], rows: Rows, is_bounded: bool
     ) -> Array:
-        """Of shape (n_draws, n_units), with each unit's own maps integrated out."""
+        """Of shape (n_draws, n_sets), with each unit's own maps integrated out."""
         terms, live = self.fit.terms, self._is_live
         own_names = np.array(self.fit.effect_names)[units.owns(self.fit.system.design.components)]
         term_of = np.repeat(np.arange(len(terms)), [term.design.shape[1] for term in terms])
@@ -172,9 +172,10 @@ class SpatialPosterior:
         sigma = np.linalg.norm(self._noise_root, axis=1)
         correlation = self._noise_root @ self._noise_root.T / np.outer(sigma, sigma)
         seen = rows._replace(values=rows.values[:, live], noise_factor=rows.noise_factors[:, live])
-        scores = np.empty((len(maps), len(units.labels)))
-        for unit, shift in enumerate(self._left_out_scale(rows, units.codes)):
-            at = units.codes == unit
+        shifts = enumerate(self._left_out_scale(rows, units.codes))
+        sets = [(at, shift) for unit, shift in shifts for at in units.sets(unit)]
+        scores = np.empty((len(maps), len(sets)))
+        for column, (at, shift) in enumerate(sets):
             own = is_own & sums[at].any(axis=0)
             root = block_diag(*(shift[:, None] * roots[t] for t in term_of[own]))[None, None]
             density = UnitDensity(
@@ -184,7 +185,7 @@ class SpatialPosterior:
             for some in draw_blocks(len(maps), size):
                 mean = sums[at][:, ~is_own] @ maps[some]
                 tails = None if nu is None else nu[some, None]
-                scores[some, unit] = density.log_density(mean, tails)
+                scores[some, column] = density.log_density(mean, tails)
         return scores
 
     def _prior_root(self, term: int, draws: dict[str, Array]) -> Array:
