@@ -23,7 +23,10 @@ from bayes_fmri.data.labels import (
     require,
     unnamed_levels,
 )
-from bayes_fmri.data.roles import OCCASIONS, PLACES, Role, named, role_of
+from bayes_fmri.data.roles import OCCASIONS, PLACES, Role, is_gathering, named, role_of
+
+# More numbers of unknown name about each person than this are a table of phenotypes.
+_MOST_CODES = 2
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -359,7 +362,7 @@ class StudyDesign:
     def _other_groupings(self) -> list[str]:
         """Stimuli and labels of unknown name whose values repeat, unless they spell the target."""
         taken = {*self.variables, *self.effects.columns, *self.named("subject")[:1]}
-        found = []
+        found, phenotypes = [], []
         for name, values in self.labels.items():
             if name in taken or role_of(name) not in (None, "stimulus", "subject"):
                 continue
@@ -367,9 +370,21 @@ class StudyDesign:
                 continue
             codes = pd.factorize(values, use_na_sentinel=False)[0]
             is_target = self.target is not None and self.target.is_spelt_by(values, codes)
+            if self._may_be_phenotype(name, codes):
+                phenotypes.append(name)
+                # A test that only patients took says no more than who they are.
+                if self.target is not None:
+                    is_target |= len(np.unique(self.target.values[pd.notna(values)])) < 2
             if codes.max(initial=0) + 1 < self.n_rows and not is_target:
                 found.append(name)
-        return found
+        return [name for name in found if name not in phenotypes or len(phenotypes) <= _MOST_CODES]
+
+    def _may_be_phenotype(self, name: str, codes: Array) -> bool:
+        """Whether a label of unknown name is a number or has gaps, and is one for each visit."""
+        if not self.subject_columns or role_of(name) or is_gathering(name):
+            return False
+        values = pd.Series(self.labels[name]).infer_objects()
+        return (values.dtype.kind in "biuf" or values.hasnans) and is_nested(self.sessions, codes)
 
     def _place(self, name: str) -> list[Grouping]:
         """What a further label groups: people or stimuli, and parts of a person or of a run."""

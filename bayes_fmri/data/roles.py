@@ -15,6 +15,11 @@ _AMOUNTS = (
     "age", "iq", "fiq", "viq", "piq", "education", "bmi", "tr", "duration", "rt", "responsetime",
     ".*rating", "severity", "symptom", ".*score", ".*total",
 )  # fmt: skip
+_GATHERINGS = (
+    ".*family", "families", "fam", "kin(ship)?", "pedigree", "household", "sib(ling|ship)?", "twin",
+    ".*pair", "couple", "dyad", "mother", "father", "litter", "cage", "school", "class(room)?",
+    "team", "cluster", "clinic", "ward", "room", "wave", ".*day", ".*date",
+)  # fmt: skip
 
 #: Outermost first. A name is also known in any letter case, in the plural, and with a suffix
 #: such as ``_id``.
@@ -60,6 +65,11 @@ def role_of(name: Any) -> Role | None:
 def is_amount(name: Any) -> bool:
     """Whether whole numbers called ``name`` measure something, as ages do, and are no codes."""
     return _is_among(name, _AMOUNTS)
+
+
+def is_gathering(name: Any) -> bool:
+    """Whether ``name`` says that those who share a value belong together, as any id does."""
+    return _is_among(name, _GATHERINGS) or bool(re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", str(name)))
 
 
 def _is_among(name: Any, names: tuple[str, ...]) -> bool:

@@ -86,6 +86,19 @@ def test_a_table_of_phenotypes_makes_no_blocks():
     assert (design.unit.name, design.blocks) == ("subject", [])
 
 
+def test_scores_of_unknown_name_describe_people_and_families_still_gather_them():
+    rng, person = np.random.default_rng(0), np.arange(80)
+    ill = person // 2 % 2
+    module = np.where(ill * (rng.random(80) < 0.7), rng.integers(3, 5, 80), np.nan)
+    assert read(ill, subject=person, ADOS_MODULE=module).unit.name == "subject"
+    scores = {name: rng.poisson(4 + 18 * ill) for name in ("BDI", "HAMD", "STAI")}
+    assert [one.name for one in read(ill, subject=person, **scores).groupings] == ["subject"]
+    text = (person // 2).astype(str)
+    for name, values in {"family": person // 2, "Home_ID": person // 2, "home": text}.items():
+        units = read(ill, subject=person, **scores, **{name: values}).units
+        assert [one.name for one in units] == [name]
+
+
 def test_an_index_without_a_name_counts_unless_it_numbers_the_rows():
     def domains(index):
         return len(StudyDesign.read(pd.DataFrame(index=index), TRIAL % 2).domains.labels)
