@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import compress, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ import pandas as pd
 from bayes_fmri._runtime.arrays import Array
 from bayes_fmri._runtime.memory import require_memory
 from bayes_fmri.data.design import StudyDesign
+from bayes_fmri.data.groupings import Target
+from bayes_fmri.data.labels import ranks_within
 from bayes_fmri.io.betas import Betas
 from bayes_fmri.io.files import map_files
 from bayes_fmri.io.plan import Plan, plan_trials
@@ -30,8 +32,8 @@ from bayes_fmri.models.hierarchy.statistics import CellStatistics
 
 _CALIBRATION_DOMAINS = 5
 _CALIBRATION_PARTS = 4  # Per domain.
-# A covariance needs more examples than a calibration does: as many as fit in this many values.
-_COVARIANCE_VALUES = 2**26
+# A covariance, or a label that is each person's own, needs as many people as fit in these values.
+_KEPT_VALUES = 2**26
 
 
 def fit_files(
@@ -48,6 +50,7 @@ def fit_files(
     merged. The estimates are those of ``model.fit(trials.X, trials.y)``. Probabilities are
     calibrated on the trials of five subjects, the only ones that are kept. ``HierarchicalLDA``
     learns its covariance from those too, and keeps more: as many subjects as fit in 256 MB.
+    Where the label is a person's, as a diagnosis is, the others draw 256 MB from everyone.
 
     Parameters
     ----------
@@ -83,21 +86,26 @@ def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> HierarchicalClassifi
     # No single file shows that two studies both have a sub-01, so the whole index is checked.
     domains = StudyDesign.read(plan.labels, effects=model.effects).domains.codes
     owners = np.array([domains[rows.start] for rows in plan.rows])
-    keep = _calibration_parts(owners)
+    sizes = [len(part) for part in plan.parts]
+    keep = np.repeat(_calibration_parts(owners), sizes)
     if isinstance(model, HierarchicalLDA):
-        keep |= _covariance_parts(owners, plan)
-    labels = [plan.labels.iloc[rows] for rows in plan.rows]
-    tasks = list(zip(plan.parts, labels, keep.tolist(), strict=True))
+        keep |= np.repeat(_covariance_parts(owners, plan), sizes)
+    elif Target.read(plan.labels, len(keep)).hardly_varies_within(domains):
+        keep = _some_of_each(domains, max(keep.sum(), _KEPT_VALUES // len(plan.space.features)))
+    tasks = [
+        (part, plan.labels.iloc[rows], keep[rows])
+        for part, rows in zip(plan.parts, plan.rows, strict=True)
+    ]
     reduced = map_files(partial(_reduce, model, plan.space), tasks, "Reducing images", n_jobs)
     statistics, examples = [], []
     for _, results in groupby(zip(owners, reduced, strict=True), lambda each: each[0]):
         summaries, kept = zip(*(result for _, result in results), strict=True)
         statistics.append(CellStatistics.merge(summaries) if summaries[1:] else summaries[0])
-        examples += [X for X in kept if X is not None]
+        examples += kept
     names = plan.space.features.to_numpy()
     merged = replace(CellStatistics.merge(statistics), feature_names=names, space=plan.space)
     del statistics
-    y = pd.concat(compress(labels, keep))
+    y = plan.labels[keep]
     X = as_frame(np.concatenate(examples), y.index, plan.space)
     del examples
     return model.fit_statistics(merged, calibration=[(X, y)])
@@ -117,17 +125,24 @@ def _covariance_parts(owners: Array, plan: Plan) -> Array:
     turns = np.random.default_rng(0).permutation(owners.max() + 1)[owners]
     order, keep = np.argsort(turns, kind="stable"), np.empty(len(owners), bool)
     sizes = np.array([len(part) for part in plan.parts]) * len(plan.space.features)
-    keep[order] = np.cumsum(sizes[order]) <= _COVARIANCE_VALUES
+    keep[order] = np.cumsum(sizes[order]) <= _KEPT_VALUES
     return keep
 
 
+def _some_of_each(domains: Array, n_rows: int) -> Array:
+    """True for as many rows of each domain. A label that is a person's is tested by people."""
+    shuffled = np.random.default_rng(0).permutation(len(domains))
+    order = np.lexsort((shuffled, ranks_within(domains, shuffled)))
+    return np.asarray(np.argsort(order) < n_rows)
+
+
 def _reduce(
-    model: Any, space: Space, task: tuple[Run | Betas, pd.Series, bool]
-) -> tuple[CellStatistics, Array | None]:
+    model: Any, space: Space, task: tuple[Run | Betas, pd.Series, Array]
+) -> tuple[CellStatistics, Array]:
     part, y, keep = task
     values = part.read(space)
     # The features' names would outweigh the statistics, so they are added once, after merging.
-    return model.summarize(pd.DataFrame(values, y.index, copy=False), y), values if keep else None
+    return model.summarize(pd.DataFrame(values, y.index, copy=False), y), values[keep]
 
 
 def transform_files(

@@ -48,6 +48,21 @@ def test_beta_images_whose_subjects_are_interleaved(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("budget", "tolerance"), [(2**26, 1e-5), (0, 0.05)])
+def test_a_diagnosis_is_calibrated_on_everyone(monkeypatch, budget, tolerance):
+    monkeypatch.setattr("bayes_fmri.io.cohort._KEPT_VALUES", budget)
+    rng, person = np.random.default_rng(0), np.arange(25).repeat(64)
+    betas = rng.normal(size=(25, 3, 3, 3, 64)) + rng.normal(size=(25, 3, 3, 3, 1))
+    betas[1::2] += 0.7  # Five people, evenly spaced, would all be controls.
+    images = list(map(make.nifti, betas))
+    table = pd.DataFrame({"subject": person, "trial_type": np.array(["well", "ill"])[person % 2]})
+    trials = read_trials(images, table)
+    new = trials.X.rename(index=lambda one: one + 100, level="subject")
+    whole = HierarchicalGNB().fit(trials.X, trials.y).predict_proba(new)
+    streamed = fit_files(HierarchicalGNB(), images, table).predict_proba(new)
+    assert abs(streamed - whole).mean() < tolerance
+
+
 def test_ids_that_repeat_across_studies_are_not_merged(tmp_path):
     folders = [make.fmriprep(tmp_path / study, runs=[1], seed=ord(study)) for study in "ab"]
     with pytest.raises(ValueError, match="repeats across 'study'"):
@@ -62,7 +77,7 @@ def test_a_model_that_needs_all_trials_is_refused(cohort):
 
 @pytest.mark.parametrize("budget", [2**26, 0])
 def test_lda_takes_a_file_at_a_time(cohort, monkeypatch, budget):
-    monkeypatch.setattr("bayes_fmri.io.cohort._COVARIANCE_VALUES", budget)
+    monkeypatch.setattr("bayes_fmri.io.cohort._KEPT_VALUES", budget)
     trials = read_trials(cohort)
     whole, streamed = (
         HierarchicalLDA().fit(trials.X, trials.y),
