@@ -36,9 +36,9 @@ def pair(runs: list[Any], given: Any, role: str, ending: str) -> list[Any]:
 
 
 def path_words(path: Path) -> list[str]:
-    """The folders of a path and the words of its name, in one spelling: run-01 is run1."""
+    """The folders of a path and the words of its name, in one spelling: run-01.feat has run1."""
     text = re.sub(r"(?<=[a-z])[-_](?=\d)", "", str(path.with_name(path.name.split(".")[0])).lower())
-    return re.split(r"[\\/_ ]", re.sub(r"(?<!\d)0+(?=\d)", "", text))
+    return re.split(r"[\\/_ ]|\.(?=[a-z])", re.sub(r"(?<!\d)0+(?=\d)", "", text))
 
 
 def distinctive_words(paths: list[Path]) -> list[frozenset[str]]:

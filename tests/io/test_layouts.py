@@ -190,6 +190,8 @@ def test_an_atlas_lies_only_on_its_own_space(tmp_path, name, code, atlas_name, a
         ("sub-01_task-x_run-{run}_bold.nii", "ev/sub-01_task-x_run-0{run}_{label}.txt"),
         ("run{run}.nii", "ev/{label}_run_{run}.txt"),
         ("run{run}/filtered_func_data.nii", "run{run}/ev/{label}.txt"),
+        ("run{run}.feat/filtered_func_data.nii", "ev/run{run}_{label}.txt"),
+        ("run{run}.feat/filtered_func_data.nii", "run{run}.feat/ev/{label}.txt"),
     ],
 )
 def test_fsl_files_are_gathered_by_run_and_named_by_condition(tmp_path, run, events):
