@@ -50,7 +50,8 @@ class Scoring:
         if not design.target.varies_within(scoring.groups):
             raise ValueError(
                 f"y is wholly confounded with {scoring.names}: each has a single value of y, and "
-                "too few share a value to leave some out. within=False scores it regardless."
+                "too few share a value to leave some out. Drop any label that only describes "
+                "people; within=False scores it regardless."
             )
         return scoring
 

@@ -101,7 +101,7 @@ def fit_plan(model: Any, plan: Plan, n_jobs: int | None) -> HierarchicalClassifi
     for _, results in groupby(zip(owners, reduced, strict=True), lambda each: each[0]):
         summaries, kept = zip(*(result for _, result in results), strict=True)
         statistics.append(CellStatistics.merge(summaries) if summaries[1:] else summaries[0])
-        examples += kept
+        examples += list(kept)
     names = plan.space.features.to_numpy()
     merged = replace(CellStatistics.merge(statistics), feature_names=names, space=plan.space)
     del statistics
