@@ -57,6 +57,8 @@ def run(
     write_tsv(table, folder / "predictions.tsv")
     if labelled and (is_classifier(estimator) or plan.labels.dtype.kind in "iuf"):
         _report_held_out(table, plan, model, estimator, folder)
+    else:
+        log.info("Not scoring: if these trials have labels, name their column with --label")
 
 
 def _predict(estimator: Any, X: pd.DataFrame, subjects: str | None, adapt: bool) -> Any:

@@ -55,6 +55,8 @@ def add_decoder_maps(page: Page, model: Any, canvas: Canvas) -> None:
     }
     for name, maps in (found := decoder_maps(model)).items():
         rows, caption = {name: maps}, captions[name]
+        if not maps.any():
+            caption = "All are zero, so the features play no part in the model's predictions."
         if maps.ndim == 2:
             rows = {own[maps.dims[0]].item(): own for own in maps[:_MOST_CLASSES]}
             caption += f" The first {len(rows)} of {len(maps)} classes." * (len(rows) < len(maps))

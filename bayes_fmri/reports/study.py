@@ -10,6 +10,7 @@ from bayes_fmri._runtime.arrays import evenly
 from bayes_fmri.data.design import StudyDesign
 from bayes_fmri.data.groupings import Grouping
 from bayes_fmri.data.labels import index_columns
+from bayes_fmri.data.roles import role_of
 from bayes_fmri.data.scans import Scans
 from bayes_fmri.io.cleaning import Preprocessing
 from bayes_fmri.io.files import abridged
@@ -31,7 +32,7 @@ from bayes_fmri.reports.page import (
     listed,
 )
 
-_MOST_PHRASES, _MOST_COMPARED = 12, 5000
+_MOST_PHRASES, _MOST_COLUMNS, _MOST_COMPARED = 12, 120, 5000
 
 
 def add_trials(page: Page, trials: Any, labels: pd.Series, canvas: Canvas) -> None:
@@ -94,7 +95,10 @@ def add_design(page: Page, design: StudyDesign) -> None:
         caption = "How the rows are grouped, and whether the label varies within a group."
         table = design.table.rename_axis("grouping").rename(columns={"target": "label"})
         page.add(DESIGN, Listing(caption, table.rename(columns={"labels": "read from"})))
-        page.add(METHODS, f"The rows came from {listed(map(_count, design.groupings))}.")
+        used = [one.name for one in (*design.units, *design.blocks)] if design.target else []
+        shown = [one for one in design.groupings if role_of(one.name) or one.name in used]
+        if shown:
+            page.add(METHODS, f"The rows came from {listed(map(_count, shown))}.")
     if design.target is None:
         return
     within = listed(one.name for one in design.blocks)
@@ -134,7 +138,7 @@ def _add_columns(page: Page, table: pd.DataFrame) -> None:
     if len(table.columns):
         rows = [(name, _values(own), own.isna().sum()) for name, own in table.items()]
         frame = pd.DataFrame(rows, columns=["column", "values", "missing"])
-        page.add(DESIGN, Listing("What came with each row.", frame))
+        page.add(DESIGN, Listing("What came with each row.", frame, _MOST_COLUMNS))
 
 
 def _values(column: pd.Series) -> str:

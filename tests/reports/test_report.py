@@ -59,6 +59,14 @@ def test_the_methods_describe_the_estimator_that_was_scored(study):
     assert "hierarchical" not in page.methods and page.references == []
 
 
+def test_the_methods_count_only_the_labels_that_shaped_the_analysis():
+    person = np.arange(40)
+    labels = {"subject": person, "family": person // 2, "language": np.tile(["en", "de"], 20)}
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    scores = cross_validate(GaussianNB(), X, person // 2 % 2, domains=pd.DataFrame(labels))
+    assert "came from 40 subjects and 20 levels of family." in report(scores).methods
+
+
 def test_no_one_chance_level_is_drawn_for_people_who_did_other_conditions(study):
     first = study.X.index.get_level_values("subject") <= "sub-02"
     for y, has_line in ((study.y, True), (study.y.mask(first, study.y + "'"), False)):
