@@ -15,7 +15,7 @@ SWITCHES = np.array([[1, 1, 1], [1, 1, 0]], bool)
 def sampled(uncompiled):
     data = plant(0, 150, 40, switches=SWITCHES, density=0.3)
     model = SparseFactorRegressor().fit(data.X, data.y, stimuli=data.stimuli)
-    posterior = model.sample(draws=300, tune=200, chains=2, random_state=0)
+    posterior = model.sample(draws=500, tune=300, chains=2, random_state=0)
     return data, model, posterior
 
 
