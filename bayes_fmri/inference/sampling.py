@@ -22,6 +22,14 @@ Nuts: TypeAlias = Callable[..., Groups]
 Gibbs: TypeAlias = Callable[..., tuple[Groups, list[str] | None]]
 
 _GIBBS_TUNE = 200
+# PyMC's and Bambi's names for options. A sampler would refuse them only once it had compiled.
+_OWN_NAMES = {
+    "random_seed": "random_state",
+    "progressbar": "progress",
+    "family": "likelihood",
+    "nuts_sampler": "sampler",
+    "inference_method": "sampler",
+}
 
 
 class Sampleable(Protocol):
@@ -80,6 +88,10 @@ def sample(
     **sampler_options: Any,
 ) -> Any:
     """What every estimator's ``sample`` does. Bad requests are refused before any work."""
+    if own := [
+        f"{_OWN_NAMES[name]}= for {name}=" for name in sampler_options if name in _OWN_NAMES
+    ]:
+        raise TypeError(f"sample() takes {', and '.join(own)}.")
     given = {
         name: value for name, value in [("sampler", sampler), ("tune", tune)] if value is not None
     }

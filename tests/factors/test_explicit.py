@@ -204,9 +204,9 @@ def test_requests_that_cannot_be_met_are_refused_before_sampling(model):
 
 
 def test_a_person_leaves_with_all_their_sessions(uncompiled):
-    labels = {"subject": np.arange(240) // 24, "session": np.arange(240) // 12 % 2}
+    labels = {"participant_id": np.arange(240) // 24, "session": np.arange(240) // 12 % 2}
     data = TRAIN[0].to_numpy(), TRAIN[1], labels
-    model = SparseFactorClassifier(max_factors=0, effects="subject/session").fit(*data)
+    model = SparseFactorClassifier(max_factors=0, effects="participant_id/session").fit(*data)
     source = _sampling(model, (*data, None))
     dims, start = source.model.named_vars_to_dims, source.layout.start
     draws = xr.Dataset({rv.name: (dims[rv.name], start[rv.name]) for rv in source.model.free_RVs})

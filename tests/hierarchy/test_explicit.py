@@ -1,5 +1,7 @@
 """The explicit model: its density, what a user may change, and what PyMC and ArviZ make of it."""
 
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -67,6 +69,10 @@ def test_priors_and_likelihoods_are_the_users(study, drawn):
     found = log_densities(model.to_pymc(X, y, table, likelihood=pm.Laplace.dist), draw)
     expected = np.nansum(stats.laplace.logpdf(X, mean, sigma), axis=1)
     assert_allclose(found["observed"], expected[kept])
+    skewed = partial(pm.SkewNormal.dist, alpha=2)  # Its first parameter is not the location.
+    found = log_densities(model.to_pymc(X, y, table, likelihood=skewed), draw)
+    expected = np.nansum(stats.skewnorm.logpdf(X, 2, mean, sigma), axis=1)
+    assert_allclose(found["observed"], expected[kept], 1e-5)
 
 
 def test_shares_at_their_bounds_get_the_mass_beyond():
@@ -206,6 +212,8 @@ def test_features_sampled_apart_agree_with_exact_draws_whatever_their_units():
         ({"priors": {"tau": pm.Normal.dist(1, 1)}}, "negative values"),
         ({"likelihood": pm.Laplace.dist, "sampler": "gibbs"}, "Student t noise"),
         ({"likelihood": "t"}, "student_t"),
+        ({"likelihood": pm.StudentT.dist}, "'nu'"),
+        ({"likelihood": "student_t", "random_seed": 0}, "random_state= for random_seed="),
         ({"likelihood": "student_t", "sampler": "exact"}, "as fitted"),
         ({"likelihood": "student_t", "marginalize": True}, "explicit model"),
         ({"log_likelihood": "run", "draws": 2}, "domain types"),

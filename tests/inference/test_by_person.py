@@ -198,11 +198,8 @@ def one_example_a_class(n_features):
     """Twenty people, of whom the first lacks a class."""
     rng = np.random.default_rng(0)
     subject, y = np.divmod(np.arange(1, 40), 2)
-    return (
-        rng.normal(size=(20, n_features))[subject] + rng.normal(size=(39, n_features)),
-        y,
-        subject,
-    )
+    X = rng.normal(size=(20, n_features))[subject] + rng.normal(size=(39, n_features))
+    return X, y, subject
 
 
 def test_one_of_a_persons_few_examples_is_predicted_from_their_others():

@@ -24,6 +24,7 @@ from bayes_fmri.models.factors.marginal import marginal_model
 from bayes_fmri.models.factors.pointwise import DrawLikelihood
 from bayes_fmri.models.factors.summary import Scatter
 from bayes_fmri.models.factors.trials import TrialRows
+from bayes_fmri.models.hierarchy.effects import synonyms
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class FactorSampling:
         """Of each trial under each draw, or of each level of the domain type ``by``."""
         trials = self.data
         assert isinstance(trials, TrialRows)
-        sets, labels = pd.factorize(self.levels[by][trials.numbers]) if by else (None, None)
+        sets, labels = pd.factorize(self._levels_of(by)[trials.numbers]) if by else (None, None)
         logp = None if self.choices.likelihood == "normal" else self._compile_logp()
         draws = {rv.name: np.concatenate(posterior[rv.name].values) for rv in self.model.free_RVs}
         values = np.where(np.isnan(trials.values), np.nanmax(trials.values), trials.values)
@@ -129,10 +130,10 @@ class FactorSampling:
             return
         if self.layout.own_voxels:
             why = "a new person's own voxels have no loadings yet, so there is nothing to score"
-        elif by not in self.levels:
+        elif not synonyms(by, [*self.levels]):
             why = f"the domain types with several levels are {[*self.levels]}"
         else:
-            pairs = combine(pd.factorize(self.levels[by][trials.numbers])[0], trials.unit)
+            pairs = combine(pd.factorize(self._levels_of(by)[trials.numbers])[0], trials.unit)
             if np.bincount(pairs).max() == 1:
                 return
             why = f"stimuli tie the domains of one {by} to each other"
@@ -144,6 +145,9 @@ class FactorSampling:
     def replicate(self, posterior: xr.Dataset, rng: np.random.Generator) -> xr.DataArray:
         """Data like the examples, from each draw."""
         return self._where_observed(draw_predictive(self.model, posterior, rng)["observed"])
+
+    def _levels_of(self, kind: str) -> Array:
+        return self.levels[synonyms(kind, [*self.levels])[0]]
 
     def _where_observed(self, values: xr.DataArray) -> xr.DataArray:
         assert isinstance(self.data, TrialRows)

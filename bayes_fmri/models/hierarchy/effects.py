@@ -59,6 +59,12 @@ class Effect:
     columns: tuple[str, ...]
 
 
+def synonyms(kind: str, names: list[str]) -> list[str]:
+    """Those of ``names`` that mean ``kind``, as "participant_id" does "subject"; itself first."""
+    role = role_of(kind)
+    return [kind] * (kind in names) + [name for name in names if role and role_of(name) == role]
+
+
 class Units(NamedTuple):
     """The people, or studies, that are left out in turn."""
 
@@ -71,8 +77,8 @@ class Units(NamedTuple):
     def of(cls, statistics: CellStatistics, kind: str, rows: Rows) -> "Units":
         """The levels of the domain type ``kind`` that ``rows`` hold, under any of its names."""
         types = level_codes(statistics)
-        named = [own for own in types if own[-1] == kind]
-        named += [own for own in types if role_of(kind) and role_of(own[-1]) == role_of(kind)]
+        meant = synonyms(kind, [own[-1] for own in types])
+        named = [own for name in meant for own in types if own[-1] == name]
         if not named or not (of_domain := types[named[0]]).any():
             names = [own[-1].strip("()") for own, codes in types.items() if codes.any()]
             raise ValueError(f"log_likelihood={kind!r} is not one of the domain types {names}.")
@@ -99,7 +105,7 @@ class Units(NamedTuple):
     def sets(self, unit: int) -> list[Array]:
         """Masks of the examples to score together: the unit's, then those less each in turn."""
         at = self.codes == unit
-        left_out = np.flatnonzero(at) if self.by_example and at.sum() > 1 else []
+        left_out = np.flatnonzero(at & (self.by_example and at.sum() > 1))
         return [at, *(at & (np.arange(len(at)) != row) for row in left_out)]
 
     def given_others(self, scores: Array) -> Array:

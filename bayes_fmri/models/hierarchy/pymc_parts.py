@@ -1,6 +1,7 @@
 """What every explicit model is made of: priors that a user may replace, and likelihoods."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,11 @@ class ModelParts:
             return lambda mean, sd, nu: pm.StudentT.dist(nu, mu=mean, sigma=sd), [nu]
         if kind == "bounded":
             return lambda mean, sd: pm.Censored.dist(pm.Normal.dist(mean, sd), 0.0, 1.0), []
-        return kind if callable(kind) else pm.Normal.dist, []
+        family = kind if callable(kind) else pm.Normal.dist
+        # By position, pm.Gamma.dist would take the mean for its shape.
+        if {"mu", "sigma"} <= signature(family).parameters.keys():
+            return lambda mean, sd: family(mu=mean, sigma=sd), []
+        return family, []
 
     def observe(self, rows: Rows, mean: Any, sd: Any) -> None:
         """Add the likelihood of independent features. Missing values add nothing."""

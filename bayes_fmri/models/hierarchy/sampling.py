@@ -125,8 +125,8 @@ class FitSampling:
         if by is not None:
             units = self.units(by)
             coords = {name: posterior[name].values for name in ("chain", "draw")}
-            coords[by] = units.labels
-            return Axes(coords).label(self._by_unit(posterior, units), tuple(coords))
+            axes = Axes(coords | {by: units.labels})
+            return axes.label(self._by_unit(posterior, units), (*coords, by))
         # Given effects that little else informs, an example is predicted from itself.
         integrates = self._scores_units and not getattr(self.posterior, "has_closed_form", False)
         if integrates and (few := Units.of_few_examples(self.fit.statistics, self.rows)):
