@@ -106,7 +106,7 @@ class ModelParts:
             return lambda mean, sd, nu: pm.StudentT.dist(nu, mu=mean, sigma=sd), [nu]
         if kind == "bounded":
             return lambda mean, sd: pm.Censored.dist(pm.Normal.dist(mean, sd), 0.0, 1.0), []
-        family = kind if callable(kind) else pm.Normal.dist
+        family: Any = kind if callable(kind) else pm.Normal.dist
         # By position, pm.Gamma.dist would take the mean for its shape.
         if {"mu", "sigma"} <= signature(family).parameters.keys():
             return lambda mean, sd: family(mu=mean, sigma=sd), []
