@@ -18,10 +18,10 @@ from tests.spatial import naive
 pytestmark = pytest.mark.filterwarnings("ignore:Numba will use object mode")
 
 
-def fitted(brain, spatial, noise_fwhm):
+def fitted(brain, spatial, noise_fwhm, n_trials=3):
     rng = np.random.default_rng(0)
     theta = 0.6 * brain.fields(rng, (1,), 9) + 0.5 * brain.fields(rng, (5, 1), 9)
-    X, _, subject = trials(theta, brain.fields(rng, (3, 5, 1), noise_fwhm))
+    X, _, subject = trials(theta, brain.fields(rng, (n_trials, 5, 1), noise_fwhm))
     return HierarchicalNormal(spatial=spatial).fit(X, subject), X, subject
 
 
@@ -76,7 +76,7 @@ def test_samplers_see_the_same_density():
 
 def test_scattered_features_keep_their_own_noise():
     brain, features = Brain.ball(5), [3, 4, 40, 77]
-    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 6)
+    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 6, n_trials=6)
     fields = model.spatial_.fields
     options = {"draws": 100, "chains": 1, "posterior_predictive": True, "random_state": 0}
     result = model.sample(X, subject, features=features, **options)
@@ -156,7 +156,7 @@ def test_nuts_agrees_with_the_fast_path_on_280_voxels():
 
 def test_missing_values_add_nothing_to_a_trials_likelihood():
     brain, features = Brain.ball(4), [0, 3, 4, 9]
-    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 5)
+    model, X, subject = fitted(brain, Graph.from_mask(brain.image), 5, n_trials=6)
     X[subject == 1, 3] = X[0, 9] = np.nan
     options = {"features": features, "draws": 1, "chains": 1, "random_state": 0}
     result = model.fit(X, subject).sample(X, subject, **options)
