@@ -23,6 +23,7 @@ def track(
             from rich import console, progress
 
             screen = console.Console(stderr=True)
+            screen.quiet = not (screen.is_terminal or screen.is_jupyter)  # Logs get no blank line.
             yield from progress.track(
                 chain([item], remaining),
                 description,
@@ -30,7 +31,7 @@ def track(
                 completed=done,
                 console=screen,
                 transient=True,
-                disable=not (screen.is_terminal or screen.is_jupyter),
+                disable=screen.quiet,
             )
             return
         yield item

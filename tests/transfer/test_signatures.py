@@ -114,3 +114,13 @@ def test_mappings_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_sampling_own_voxels_points_to_each_subjects_model():
+    rng = np.random.default_rng(0)
+    X = {"a": rng.normal(size=(12, 4)), "b": rng.normal(size=(12, 6))}
+    y = dict.fromkeys(X, np.arange(12) % 2)
+    model = HierarchicalLDA().fit(X, y)
+    for call in (model.sample, model.to_pymc):
+        with pytest.raises(ValueError, match=r"subjects_\[key\]"):
+            call(X, y)

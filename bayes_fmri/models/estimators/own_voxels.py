@@ -117,6 +117,11 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
 
         return self._each(X, domains, predict)
 
+    def _read_optional(self, X: Any, y: Any, domains: Any) -> Any:
+        if self.subjects_:
+            raise ValueError("Each subject has its own posterior: use model.subjects_[key].")
+        return super()._read_optional(X, y, domains)
+
     def _together(self) -> dict[Any, Any]:
         """Each subject's model, after what it borrows from the others."""
         raise NotImplementedError
