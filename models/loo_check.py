@@ -104,10 +104,11 @@ def loo_less_fresh(model, settings, seed):
         yield loo.elpd - score, loo.se
 
 
-def rows(n_seeds=12):
+def rows(n_trials, n_seeds):
     for noise, settings in NOISE.items():
         for name, model in MODELS.items():
-            found = np.array([[*loo_less_fresh(model, settings, seed)] for seed in range(n_seeds)])
+            own = settings | {"n_trials": n_trials}
+            found = np.array([[*loo_less_fresh(model, own, seed)] for seed in range(n_seeds)])
             row = {"noise": noise, "model": name}
             for by, (gaps, errors) in zip(
                 ("trial", "person"), found.transpose(1, 2, 0), strict=True
@@ -119,4 +120,5 @@ def rows(n_seeds=12):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Estimated shape")
-    report("LOO less the fresh score: 120 trials of 10 people at 19 features", list(rows()))
+    report("LOO less the fresh score: 120 trials of 10 people at 19 features", list(rows(6, 12)))
+    report("The same with 40 trials", list(rows(2, 8)))
