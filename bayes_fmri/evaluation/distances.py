@@ -125,9 +125,11 @@ class _Runs(NamedTuple):
         test, train = self.means[..., features]
         if self.residuals is not None:
             noise = self.residuals[:, features]
-            each = zip(test, self.contrasts, strict=False)
-            apart = [_whitened(means, own @ noise, len(own)) for means, own in each]
-            test = np.array(apart) if apart else _whitened(test, noise, self.freedom)
+            if self.contrasts:
+                each = zip(test, self.contrasts, strict=True)
+                test = np.array([_whitened(means, own @ noise, len(own)) for means, own in each])
+            else:
+                test = _whitened(test, noise, self.freedom)
         products = test @ train.mT / len(features)
         squares = products.diagonal(axis1=1, axis2=2)
         by_run = squares[:, None] + squares[..., None] - products - products.mT

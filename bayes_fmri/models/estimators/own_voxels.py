@@ -20,6 +20,9 @@ def blank_subject(model: Any) -> Any:
     return unfitted(model).set_params(effects=None, priors=None)
 
 
+_NO_JOINT_POSTERIOR = "Each subject has its own posterior: use model.subjects_[key]."
+
+
 class OwnVoxelsClassifier(HierarchicalClassifier):
     """A classifier that also takes mappings from subject to a table, and then returns mappings."""
 
@@ -103,7 +106,7 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
         if not self._is_mapping(X):
             return super()._predict(X, domains, posterior, finish)
         if posterior is not None:
-            raise ValueError("Each subject has its own posterior: use model.subjects_[key].")
+            raise ValueError(_NO_JOINT_POSTERIOR)
 
         together = self._together()
 
@@ -119,7 +122,7 @@ class OwnVoxelsClassifier(HierarchicalClassifier):
 
     def _read_optional(self, X: Any, y: Any, domains: Any) -> Any:
         if self.subjects_:
-            raise ValueError("Each subject has its own posterior: use model.subjects_[key].")
+            raise ValueError(_NO_JOINT_POSTERIOR)
         return super()._read_optional(X, y, domains)
 
     def _together(self) -> dict[Any, Any]:

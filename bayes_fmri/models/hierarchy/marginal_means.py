@@ -58,11 +58,8 @@ class FixedTerms:
 
         Missing values may leave a feature without a class, or without a level of a factor.
         """
-        counts, moments, matrix = (
-            self.statistics.counts,
-            self.statistics.covariates,
-            self.basis.matrix,
-        )
+        counts, moments = self.statistics.counts, self.statistics.covariates
+        matrix = self.basis.matrix
         on_classes, on_slopes = np.hsplit(weights, [counts.shape[1]])
         has_classes = ~((on_classes != 0) @ ~counts.any(axis=0))
         if moments is None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from bayes_fmri._runtime.arrays import Array
-from bayes_fmri._runtime.kernels import REORDER, blocks, kernel
+from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads
 from bayes_fmri.models.hierarchy.checks import IndependentChecks
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
@@ -22,7 +22,7 @@ from bayes_fmri.models.hierarchy.elimination import (
 from bayes_fmri.models.hierarchy.modes import write_means
 from bayes_fmri.models.hierarchy.propriety import check_proper
 from bayes_fmri.models.hierarchy.protocols import Axes, Dims
-from bayes_fmri.models.hierarchy.quadrature import Quadrature, feature_blocks, map_with_progress
+from bayes_fmri.models.hierarchy.quadrature import Quadrature, feature_blocks
 from bayes_fmri.models.hierarchy.system import System
 
 # Takes some draws, a block of features, their equations, and normals (draw, coefficient, feature).
@@ -67,7 +67,7 @@ class SystemPosterior(IndependentChecks):
             sigma[:, block] = np.sqrt(noise)
             log_ratios[..., block] = nodes.log_ratios[chosen, :, lanes].transpose(0, 2, 1)
 
-        map_with_progress(draw_variances, n_features, self.n_jobs, "Drawing variances")
+        map_threads(draw_variances, feature_blocks(n_features), self.n_jobs, "Drawing variances")
         return self._with_means(log_ratios, sigma, rng)
 
     def recover(self, draws: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
@@ -124,7 +124,7 @@ class SystemPosterior(IndependentChecks):
                 shape = some.stop - some.start, *normal.sums.shape
                 draw(some, block, normal, streams[block.start].standard_normal(shape))
 
-        map_with_progress(draw_block, n_features, self.n_jobs, "Drawing means")
+        map_threads(draw_block, feature_blocks(n_features), self.n_jobs, "Drawing means")
 
 
 def _streams(rng: np.random.Generator, n_features: int) -> dict[int, np.random.Generator]:

@@ -19,8 +19,7 @@ from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
 from bayes_fmri._runtime.arrays import Array, evenly
-from bayes_fmri._runtime.kernels import REORDER, blocks, kernel, map_threads, thread_count
-from bayes_fmri._runtime.progress import track
+from bayes_fmri._runtime.kernels import REORDER, blocks, kernel
 from bayes_fmri.models.hierarchy.design import Pattern
 from bayes_fmri.models.hierarchy.elimination import (
     Normal,
@@ -282,15 +281,6 @@ def feature_blocks(n_features: int) -> list[slice]:
     """An even number of equal blocks, whatever the thread count, so that seeds give one result."""
     n_blocks = 2 * -(-n_features // (2 * _BLOCK))
     return blocks(n_features, max(-(-n_features // n_blocks), 16))
-
-
-def map_with_progress(
-    function: Callable[[slice], None], n_features: int, n_jobs: int | None, description: str
-) -> None:
-    """Call ``function`` on each block of features, on threads, with a bar if it takes long."""
-    spans = feature_blocks(n_features)
-    for group in track(blocks(len(spans), 16 * thread_count(n_jobs)), description):
-        map_threads(function, spans[group], n_jobs)
 
 
 def _tail(t: Array, df: Array) -> Array:

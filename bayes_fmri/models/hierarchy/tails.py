@@ -101,11 +101,8 @@ def _left_out(system: System, chosen: Array) -> Callable[[slice], list[Array]]:
     """
     pattern, prior, settled = system.pattern, system.prior, is_settled(system.prior)
     search = prior.search(len(system.design.levels))._replace(tolerance=0.3)
-    diagonal, owners, shared = (
-        pattern.starts[chosen],
-        pattern.components[chosen],
-        prior.shared_precision,
-    )
+    diagonal, owners = pattern.starts[chosen], pattern.components[chosen]
+    shared = prior.shared_precision
 
     def measure(block: slice) -> list[Array]:
         normal = assemble(pattern, system.equations, block.start, block.stop)

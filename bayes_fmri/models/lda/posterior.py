@@ -67,15 +67,21 @@ class CorrelatedPosterior(EffectsPosterior):
 
     def whitening(self, rows: Rows) -> Whitening:
         """For each example, the others' correlation."""
-        shrunk, own = self._scatter(Deletion.of(self.system, rows))
-        present = ~np.isnan(rows.values) & self.system.prior.varying
-        return Whitening.of(shrunk, present * np.sqrt(1 - own**2), own)
+        return self._whitening(rows, Deletion.of(self.system, rows))
 
     def correlations_without(self, units: Units, rows: Rows) -> Iterator[Array]:
         """For each unit, the others' correlation."""
-        shrunk, own = self._scatter(Deletion.of(self.system, rows, units.codes))
-        for unit in range(len(units.labels)):
-            others = shrunk - own[units.codes == unit].T @ own[units.codes == unit]
+        return self._correlations(Deletion.of(self.system, rows, units.codes))
+
+    def _whitening(self, rows: Rows, deletion: Deletion) -> Whitening:
+        shrunk, own = self._scatter(deletion)
+        present = ~np.isnan(rows.values) & self.system.prior.varying
+        return Whitening.of(shrunk, present * np.sqrt(1 - own**2), own)
+
+    def _correlations(self, deletion: Deletion) -> Iterator[Array]:
+        (shrunk, own), units = self._scatter(deletion), deletion.units
+        for unit in range(units.max() + 1):
+            others = shrunk - own[units == unit].T @ own[units == unit]
             yield others / np.sqrt(np.outer(others.diagonal(), others.diagonal()))
 
     def _scatter(self, deletion: Deletion) -> tuple[Array, Array]:
@@ -90,7 +96,8 @@ class CorrelatedPosterior(EffectsPosterior):
 
     def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
         """Of shape (n_draws, n_examples). Missing values and constant features add nothing."""
-        whitening = self.whitening(rows)
+        deletion = Deletion.of(self.system, rows)
+        whitening = self._whitening(rows, deletion)
         present = whitening.stretch > 0
 
         def evaluate(block: slice) -> Array:
@@ -104,7 +111,6 @@ class CorrelatedPosterior(EffectsPosterior):
         values = np.concatenate(map_threads(evaluate, parts, n_jobs))
         if self.is_explicit:
             return values
-        deletion = Deletion.of(self.system, rows)
         sd = np.where(present, _noise_without(deletion, draws.sigma[:, 0, 0]), 1.0)
         spread = np.sqrt(2 * np.pi) * sd * rows.units * deletion.inflation[:, None]
         squares = whitening.distances(deletion.residuals / sd) + whitening.log_det
@@ -131,7 +137,7 @@ class CorrelatedPosterior(EffectsPosterior):
             densities = (UnitDensity(own, design, correlation, part, root) for part in parts)
             return np.concatenate([density.log_density(no_mean) for density in densities])
 
-        tasks = enumerate(self.correlations_without(units, rows))
+        tasks = enumerate(self._correlations(deletion))
         scores = np.column_stack(map_threads(score, tasks, self.n_jobs))
         return _levelled(scores[1:], scores[0])
 

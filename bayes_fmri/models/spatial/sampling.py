@@ -98,10 +98,7 @@ class SpatialPosterior:
                 return parts.finish()
             mean = rows.units * self._trial_sums(rows) @ effects
             mean = mean if mean_hook is None else mean_hook(mean)
-            values, sd = (
-                rows.values[:, live],
-                (rows.units * rows.noise_factors)[:, live],
-            )
+            values, sd = rows.values[:, live], (rows.units * rows.noise_factors)[:, live]
             noise = self._noise_root, nu, self._whitening(rows)
             parts.observe_jointly(rows, values, mean, sd, *noise, self._live_dim)
         return parts.finish()
@@ -133,10 +130,7 @@ class SpatialPosterior:
     def pointwise_log_likelihood(self, draws: GridDraws, rows: Rows, n_jobs: int | None) -> Array:
         """Of shape (n_draws, n_examples), with the noise's correlation between the features."""
         whitening, live = self._whitening(rows), self._is_live
-        factor, present = (
-            rows.noise_factors[:, live],
-            whitening.stretch > 0,
-        )
+        factor, present = rows.noise_factors[:, live], whitening.stretch > 0
         # Rescaling only the gap from the fitted mean lets the draws be whitened once for all rows.
         fitted = rows.units * self._trial_sums(rows) @ self.fit.fields.effects[:, self._picked]
         values = fitted + np.nan_to_num(rows.values[:, live] - fitted) * whitening.stretch
@@ -241,14 +235,14 @@ class SpatialPosterior:
         The SDs are not drawn, so a likelihood that kept them would be a score on training data.
         """
         fit, system = self.fit, self.fit.system.select(self.features)
-        left_out = Deletion.of(system, rows, units)
-        shift = left_out.noise_shift()[:, self._is_live]
         if np.isinf(system.prior.noise_df).all():
-            return np.ones(shift.shape)
+            n_units = len(rows.values) if units is None else units.max() + 1
+            return np.ones((n_units, len(self._picked)))
+        left_out = Deletion.of(system, rows, units)
         # `moderate` kept this share of each log variance, to judge by the spread that is left.
         spread = np.log(fit.fields.scale**2).var() / polygamma(1, left_out.freedom / 2)
         kept = (np.sqrt(spread**2 + 4 * spread) - spread) / 2
-        return np.asarray(shift ** (kept / 2))
+        return np.asarray(left_out.noise_shift()[:, self._is_live] ** (kept / 2))
 
     def _trial_sums(self, rows: Rows) -> Array:
         """Each example's mean as weights on the effects."""
