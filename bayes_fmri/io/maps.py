@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_fmri.data.roles import OCCASIONS, USUAL_NAMES, named
 from bayes_fmri.io import bids
 from bayes_fmri.io.betas import Betas, plan_betas
 from bayes_fmri.io.cleaning import is_auto
@@ -27,6 +28,8 @@ _VARIANCE_NAMES = {
 }
 # As S01, subj_3 or p12, which may as well be a session or a site.
 _LIKE_A_PERSON = re.compile(r"(?i)(?<![a-z0-9])(?:s|sub|subj|subject|pp?|participant)[-_]?\d+")
+_REPEATS = "|".join(USUAL_NAMES["session"] + USUAL_NAMES["run"])
+_AN_OCCASION = re.compile(rf"(?i)(?<![a-z])(?:ses-[a-z0-9]+|(?:{_REPEATS})[-_]?\d+)")
 _ENDINGS = tuple(f"_stat-effect_statmap{end}" for end in (".nii", ".nii.gz", ".dscalar.nii"))
 
 
@@ -123,6 +126,8 @@ def read_maps(
     index = index.droplevel("trial") if index.nlevels > 1 else pd.RangeIndex(len(index))
     if "subject" not in index.names:
         _ask_for_people(sources, index)
+    elif table is None and metadata is None and not select:
+        _ask_for_contrast(sources, index)
 
     def read(parts: list[Betas]) -> pd.DataFrame:
         plan = Plan(space, [p for p in parts if len(p)], rows, labels.set_axis(index), summary)
@@ -151,13 +156,27 @@ def read_maps(
 
 def _ask_for_people(sources: list[Any], index: pd.Index) -> None:
     """Refuse maps that seem to share a person. Counted as several people, they find too much."""
-    words = [tuple(_LIKE_A_PERSON.findall(str(one))) if is_path(one) else () for one in sources]
-    n_people = len(set(words))
-    if 1 < n_people < len(words) and n_people not in set(index.to_frame().nunique()):
-        shared = "/".join(max(words, key=words.count))
+    paths, n_levels = list(map(str, filter(is_path, sources))), index.to_frame().nunique()
+    ids = ["/".join(_LIKE_A_PERSON.findall(path)) for path in paths]
+    stems = [_AN_OCCASION.sub("*", path) for path in paths]
+    lasting = n_levels.drop(named(index.names, *OCCASIONS))
+    for names, explained in ((ids, n_levels), (stems, lasting)):
+        n_people = len(set(names))
+        if 1 < n_people < len(names) and n_people not in set(explained):
+            raise FileError(
+                f"Several maps have {max(names, key=names.count)} in their paths, and may be one "
+                "person's. Say whose each map is, in a subject column of the table."
+            )
+
+
+def _ask_for_contrast(sources: list[Any], index: pd.Index) -> None:
+    """Refuse maps of one person that differ in more than the run. A model would average them."""
+    stems = sorted({_AN_OCCASION.sub("*", str(path)) for path in filter(is_path, sources)})
+    people = index.to_frame().drop(columns=named(index.names, *OCCASIONS)).drop_duplicates()
+    if index.has_duplicates and len(stems) > len(people):
         raise FileError(
-            f"Several maps have {shared} in their paths, and may be one person's. Say whose each "
-            "map is, in a subject column of the table."
+            "A person has several maps that may be different contrasts; the first paths are "
+            f"{stems[0]} and {stems[1]}. Read one kind, or say what each map is in a table."
         )
 
 

@@ -100,7 +100,38 @@ def test_a_row_per_person_serves_all_of_their_maps(tmp_path):
         read_maps(tmp_path, table.iloc[[0, 0, 2]])
 
 
-@pytest.mark.parametrize("name", ["S0{}/run{}.feat/stats/cope1.nii", "subj_{}_day{}.nii"])
+@pytest.mark.parametrize(
+    "name", ["sub-{}_cope{}.nii", "sub-{}/con_000{}.nii", "sub-{}_contrast-c{}_statmap.nii"]
+)
+def test_the_contrasts_that_a_wildcard_finds_are_not_mixed(tmp_path, name):
+    paths = [tmp_path / name.format(*numbers) for numbers in np.ndindex(3, 2)]
+    for path in paths:
+        save(path, 1)
+    with pytest.raises(ValueError, match="may be different contrasts"):
+        read_maps(tmp_path / "**/*.nii")
+    assert len(read_maps(paths[::2]).X) == 3
+    table = pd.DataFrame({"file": paths, "cue": ["face", "house"] * 3})
+    assert read_maps(paths, table).table["cue"].tolist() == [*table["cue"]]
+
+
+@pytest.mark.parametrize(
+    "name", ["sub-{}_sess{}_cope.nii", "sub-{}_dir-d{}_cope.nii", "pt{}{}_run1.nii", "{}/{}.nii"]
+)
+def test_plain_runs_and_one_map_a_person_need_no_table(tmp_path, name):
+    for numbers in np.ndindex(3, 2):
+        save(tmp_path / name.format(*numbers), 1)
+    assert len(read_maps(tmp_path / "**/*.nii").X) == 6
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "S0{}/run{}.feat/stats/cope1.nii",
+        "subj_{}_day{}.nii",
+        "10030{}/run{}.feat/stats/cope1.nii",
+        "AB0{}_ses-{}_cope.nii",
+    ],
+)
 def test_maps_that_may_share_a_person_are_not_taken_for_different_people(tmp_path, name):
     paths = [tmp_path / name.format(*numbers) for numbers in np.ndindex(3, 2)]
     for path in paths:
