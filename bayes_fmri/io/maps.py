@@ -160,13 +160,28 @@ def _ask_for_people(sources: list[Any], index: pd.Index) -> None:
     ids = ["/".join(_LIKE_A_PERSON.findall(path)) for path in paths]
     stems = [_AN_OCCASION.sub("*", path) for path in paths]
     lasting = n_levels.drop(named(index.names, *OCCASIONS))
-    for names, explained in ((ids, n_levels), (stems, lasting)):
+    for names, explained in ((ids, n_levels), (stems, lasting), (_crossed_ids(paths), lasting)):
         n_people = len(set(names))
         if 1 < n_people < len(names) and n_people not in set(explained):
             raise FileError(
                 f"Several maps have {max(names, key=names.count)} in their paths, and may be one "
                 "person's. Say whose each map is, in a subject column of the table."
             )
+
+
+def _crossed_ids(paths: list[str]) -> list[str]:
+    """The word with most values if it is crossed with the rest, as in AB01_pre and AB01_post.
+
+    A short number at the end counts the people of a group, as in patient_01 and control_01.
+    """
+    words = pd.DataFrame([re.split(r"[\W_]+", path) for path in paths]).fillna("")
+    rest = words.loc[:, words.nunique() > 1]
+    if rest.shape[1] < 2:
+        return []
+    ids = rest.pop(place := rest.nunique().idxmax())
+    is_count = place > rest.columns.max() and ids.str.fullmatch(r"\d{1,3}").all()
+    is_crossed = len(rest.drop_duplicates()) == ids.value_counts().max()
+    return ids.tolist() if is_crossed and not is_count else []
 
 
 def _ask_for_contrast(sources: list[Any], index: pd.Index) -> None:

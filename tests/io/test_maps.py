@@ -115,7 +115,15 @@ def test_the_contrasts_that_a_wildcard_finds_are_not_mixed(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["sub-{}_sess{}_cope.nii", "sub-{}_dir-d{}_cope.nii", "pt{}{}_run1.nii", "{}/{}.nii"]
+    "name",
+    [
+        "sub-{}_sess{}_cope.nii",
+        "sub-{}_dir-d{}_cope.nii",
+        "pt{}{}_run1.nii",
+        "{1}/{0}.nii",
+        "group{1}_0{0}.nii",
+        "author{0}_20{0}{1}.nii",
+    ],
 )
 def test_plain_runs_and_one_map_a_person_need_no_table(tmp_path, name):
     for numbers in np.ndindex(3, 2):
@@ -130,6 +138,9 @@ def test_plain_runs_and_one_map_a_person_need_no_table(tmp_path, name):
         "subj_{}_day{}.nii",
         "10030{}/run{}.feat/stats/cope1.nii",
         "AB0{}_ses-{}_cope.nii",
+        "AB{}_t{}.nii",
+        "0{}/dose{}/cope.nii",
+        "week{1}/10030{0}.nii",
     ],
 )
 def test_maps_that_may_share_a_person_are_not_taken_for_different_people(tmp_path, name):
